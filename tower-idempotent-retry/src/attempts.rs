@@ -1,0 +1,190 @@
+//! The attempts of one call, from the first answer that may not be the last.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderValue, Request};
+use tokio::time::Instant;
+use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Leg, after};
+use tower_outbound_core::{HttpService, RequestBody, ResponseBody, StopReason};
+
+use crate::classify::{Context, retry_reason};
+use crate::decide::{Next, Situation, Tally, decide};
+use crate::eligibility::Eligibility;
+use crate::pushback::Pushback;
+use crate::replay::Replay;
+use crate::routes::RetryRoute;
+use crate::service::Shared;
+
+pub(crate) struct Attempts<S> {
+    pub(crate) route: Arc<RetryRoute>,
+    pub(crate) eligibility: Eligibility,
+    /// `None` if the request will never be sent again.
+    pub(crate) replay: Option<Replay>,
+    tally: Tally,
+    /// The verdict on the first answer, so that a user's classifier is asked only once.
+    reason: Option<&'static str>,
+    shared: Arc<Shared<S>>,
+}
+
+impl<S: HttpService> Attempts<S> {
+    #[inline]
+    pub(crate) fn new(
+        call: &Call,
+        request: &mut Request<RequestBody>,
+        route: Arc<RetryRoute>,
+        shared: Arc<Shared<S>>,
+    ) -> Self {
+        call.set_retrying();
+        route.account.deposit();
+        let config = &route.config;
+        let mut eligibility = Eligibility::of(request, call.is_grpc(), config);
+        if config.generate_keys {
+            eligibility = eligibility.with_generated_key(request, config);
+        }
+        let once = config.attempts == 1
+            || eligibility == Eligibility::Forbidden
+            || (config.strict && !eligibility.is_eligible());
+        let replay = (!once).then(|| Replay::of(request, config.replay_buffer));
+        Self { route, eligibility, replay, tally: Tally::default(), reason: None, shared }
+    }
+
+    /// The first attempt shares the call's record, unless it could expire or lose a race alone.
+    #[inline]
+    pub(crate) fn need_own_records(&self, call: &Call) -> bool {
+        self.hedge().is_some() || call.rules().is_some_and(|rules| rules.attempt.is_some())
+    }
+
+    /// Whether another attempt might follow the first.
+    #[inline]
+    pub(crate) fn may_follow(&mut self, call: &Call, answer: &Answer) -> bool {
+        self.reason = self.retry_reason(call, answer);
+        self.reason.is_some() || self.buffers_response(call)
+    }
+
+    #[inline]
+    pub(crate) fn retry_reason(&self, call: &Call, answer: &Answer) -> Option<&'static str> {
+        let is_retry = self.tally.retries + self.tally.free_resends > 0;
+        let context = Context { grpc: call.is_grpc(), eligibility: self.eligibility, is_retry };
+        retry_reason(answer, context, &self.route.config)
+    }
+
+    #[inline]
+    fn buffers_response(&self, call: &Call) -> bool {
+        self.route.config.response_buffer > 0 && self.eligibility.is_eligible() && !call.is_grpc()
+    }
+
+    pub(crate) async fn begin_with(mut self, call: Call, first: Forward<S::Future>) -> Answer {
+        let answer;
+        (answer, self.reason) = self.race(&call, first).await;
+        self.continue_after(call, answer).await
+    }
+
+    pub(crate) async fn continue_after(mut self, call: Call, mut answer: Answer) -> Answer {
+        loop {
+            if let (Ok(response), None, true) =
+                (&mut answer, self.reason, self.buffers_response(&call))
+                && let Fill::Failed(error) =
+                    response.body_mut().fill(self.route.config.response_buffer).await
+            {
+                answer = Err(error);
+                self.reason = self.retry_reason(&call, &answer);
+            }
+            let Some(reason) = self.reason else { return answer };
+            let (wait, mut request) = match self.plan(&call, &answer) {
+                Ok(plan) => plan,
+                Err(stop) => {
+                    call.stop_retrying(stop);
+                    return answer;
+                }
+            };
+            call.emit(CallEvent::Retry { reason, backoff: wait });
+            let resume_at = after(Instant::now(), wait);
+            if let Ok(response) = answer {
+                self.drain(&call, response.into_body(), wait).await;
+            }
+            call.back_off();
+            if !wait.is_zero() {
+                tokio::time::sleep_until(resume_at).await;
+            }
+            let attempt = self.send(Leg::attempt(&call, &mut request), &call, request);
+            answer = attempt.await;
+            self.reason = self.retry_reason(&call, &answer);
+        }
+    }
+
+    /// Commits to another attempt, and returns the wait before it and its request.
+    fn plan(
+        &mut self,
+        call: &Call,
+        answer: &Answer,
+    ) -> Result<(Duration, Request<RequestBody>), StopReason> {
+        if call.is_over() {
+            return Err(StopReason::Deadline);
+        }
+        let situation = Situation {
+            eligibility: self.eligibility,
+            delivery: call.report().delivery(),
+            pool_mishap: answer.as_ref().is_err_and(|error| error.is_pool_mishap()),
+            pushback: answer
+                .as_ref()
+                .map_or(Pushback::None, |it| Pushback::of(it.headers(), call.is_grpc())),
+            time_left: time_left(call),
+            jitter: fastrand::f64(),
+        };
+        let next = decide(&situation, self.tally, &self.route.config)?;
+        let paid = next != Next::Resend;
+        if paid && !self.route.account.withdraw() {
+            return Err(StopReason::BudgetExhausted);
+        }
+        // Last, since rewinding cuts off the upload of a response that we might have returned.
+        let Some(request) = self.replay.as_ref().and_then(Replay::request) else {
+            if paid {
+                self.route.account.refund();
+            }
+            return Err(StopReason::NotReplayable);
+        };
+        Ok(match next {
+            Next::Resend => {
+                self.tally.free_resends += 1;
+                (Duration::ZERO, request)
+            }
+            Next::RetryAfter(wait) => {
+                self.tally.retries += 1;
+                (wait, request)
+            }
+        })
+    }
+
+    /// Reads a small discarded body to its end, so that its connection is reused.
+    async fn drain(&self, call: &Call, mut body: ResponseBody, wait: Duration) {
+        let (bytes, time) = self.route.config.drain;
+        // The drain overlaps the backoff, and beyond it must leave the next attempt its time.
+        let time = time_left(call).map_or(time, |left| time.min(wait.max(left / 4)));
+        _ = tokio::time::timeout(time, body.fill(bytes)).await;
+    }
+
+    pub(crate) fn send(
+        &self,
+        leg: Leg,
+        call: &Call,
+        mut request: Request<RequestBody>,
+    ) -> Forward<S::Future> {
+        // A transparent resend is not an attempt in gRPC's eyes.
+        let previous = self.tally.retries + u32::from(leg.call().is_hedge());
+        if call.is_grpc() && previous > 0 {
+            _ = request
+                .headers_mut()
+                .try_insert("grpc-previous-rpc-attempts", HeaderValue::from(previous));
+        }
+        leg.forward(&mut self.shared.spare.get(), request)
+    }
+
+    pub(crate) fn count_hedge(&mut self) {
+        self.tally.retries += 1;
+    }
+}
+
+pub(crate) fn time_left(call: &Call) -> Option<Duration> {
+    Some(call.budget()?.head_by.at.saturating_duration_since(Instant::now()))
+}

@@ -1,0 +1,102 @@
+//! Whether a request may be sent again.
+
+use http::header::{IF_MATCH, IF_NONE_MATCH, IF_UNMODIFIED_SINCE};
+use http::{HeaderValue, Method, Request};
+use tower_outbound_core::{InvalidSetting, RequestBody};
+
+use crate::config::Config;
+
+/// A request extension that overrides what the method and headers say.
+///
+/// ```
+/// use tower_idempotent_retry::Idempotency;
+///
+/// let search = http::Request::post("https://api.test/search").extension(Idempotency::Safe).body(());
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Idempotency {
+    /// Running the request twice does no harm.
+    Safe,
+    /// Never send the request again, even with proof that it was not processed.
+    NeverRetry,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Eligibility {
+    Idempotent,
+    Keyed,
+    /// Repeating it would fail its own precondition, and report a write that worked as failed.
+    ConditionalWrite,
+    NotIdempotent,
+    Forbidden,
+}
+
+impl Eligibility {
+    #[inline]
+    pub(crate) fn of(request: &Request<RequestBody>, grpc: bool, config: &Config) -> Self {
+        match request.extensions().get::<Idempotency>() {
+            Some(Idempotency::Safe) => Self::Idempotent,
+            Some(Idempotency::NeverRetry) => Self::Forbidden,
+            None if matches!(*request.method(), Method::GET | Method::HEAD) => Self::Idempotent,
+            None => Self::of_other_method(request, grpc, config),
+        }
+    }
+
+    fn of_other_method(request: &Request<RequestBody>, grpc: bool, config: &Config) -> Self {
+        let (method, headers) = (request.method(), request.headers());
+        let is_key = |value: &HeaderValue| !matches!(value.as_bytes().trim_ascii(), b"" | b"\"\"");
+        let is_listed = |listed: &String| match listed.strip_suffix('*') {
+            Some(service) => request.uri().path().starts_with(service),
+            None => request.uri().path() == listed,
+        };
+        let conditional = || {
+            [IF_MATCH, IF_NONE_MATCH, IF_UNMODIFIED_SINCE]
+                .iter()
+                .any(|name| headers.contains_key(name))
+        };
+        if method.is_safe() || (grpc && config.grpc_methods.iter().any(is_listed)) {
+            Self::Idempotent
+        } else if config.key_headers.iter().any(|name| headers.get(name).is_some_and(is_key)) {
+            Self::Keyed
+        } else if !method.is_idempotent() {
+            Self::NotIdempotent
+        } else if conditional() {
+            Self::ConditionalWrite
+        } else {
+            Self::Idempotent
+        }
+    }
+
+    /// Gives an unkeyed write a key of our own, the same for all its attempts.
+    #[cold]
+    pub(crate) fn with_generated_key(
+        self,
+        request: &mut Request<RequestBody>,
+        config: &Config,
+    ) -> Self {
+        let (Self::NotIdempotent, Some(name)) = (self, config.key_headers.first()) else {
+            return self;
+        };
+        let key = HeaderValue::try_from(uuid::Uuid::new_v4().to_string()).expect("a UUID is ASCII");
+        request.headers_mut().try_insert(name.clone(), key).map_or(self, |_| Self::Keyed)
+    }
+
+    /// Whether the request may go out again when the server may have acted on it.
+    pub(crate) fn is_eligible(self) -> bool {
+        matches!(self, Self::Idempotent | Self::Keyed)
+    }
+}
+
+/// The request path of the gRPC method that a user wrote.
+pub(crate) fn grpc_path(method: &str) -> Result<String, InvalidSetting> {
+    match method.trim().trim_start_matches('/').split_once('/') {
+        Some((service, name)) if !service.is_empty() && !name.is_empty() && !name.contains('/') => {
+            Ok(format!("/{service}/{name}"))
+        }
+        _ => {
+            let problem = format!("{method:?} is not of the form package.Service/Method");
+            Err(InvalidSetting::new("grpc_methods", problem))
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What a server says about when to come back.
+
+use std::num::IntErrorKind;
+use std::time::{Duration, SystemTime};
+
+use http::HeaderMap;
+use http::header::{DATE, RETRY_AFTER};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pushback {
+    None,
+    /// `Retry-After`
+    AtLeast(Duration),
+    /// `grpc-retry-pushback-ms`
+    Exactly(Duration),
+    Never,
+}
+
+impl Pushback {
+    pub(crate) fn of(headers: &HeaderMap, grpc: bool) -> Self {
+        if let Some(value) = headers.get("grpc-retry-pushback-ms").filter(|_| grpc) {
+            let millis = value.to_str().ok().and_then(|text| text.trim().parse().ok());
+            return millis
+                .map_or(Self::Never, |millis| Self::Exactly(Duration::from_millis(millis)));
+        }
+        let values = headers.get_all(RETRY_AFTER).iter().filter_map(|value| value.to_str().ok());
+        values
+            .filter_map(|text| retry_after(text.trim(), headers))
+            .max()
+            .map_or(Self::None, Self::AtLeast)
+    }
+}
+
+fn retry_after(text: &str, headers: &HeaderMap) -> Option<Duration> {
+    match text.parse::<u64>() {
+        Ok(seconds) => return Some(Duration::from_secs(seconds)),
+        Err(error) if *error.kind() == IntErrorKind::PosOverflow => return Some(Duration::MAX),
+        Err(_) => {}
+    }
+    // Some servers send fractions, and ignoring one would mean coming back too early.
+    if text.contains('.')
+        && let Ok(seconds) = text.parse()
+    {
+        return Duration::try_from_secs_f64(seconds).ok();
+    }
+    let at = httpdate::parse_http_date(text).ok()?;
+    // The date is on the server's clock, which may not be ours.
+    let server_now = headers
+        .get(DATE)
+        .and_then(|date| httpdate::parse_http_date(date.to_str().ok()?.trim()).ok());
+    Some(at.duration_since(server_now.unwrap_or_else(SystemTime::now)).unwrap_or_default())
+}

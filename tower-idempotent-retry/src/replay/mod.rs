@@ -1,0 +1,107 @@
+//! Making a request again: its head is copied, and its body is recorded as it streams.
+
+mod recording;
+mod tape;
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::request::Parts;
+use http::{Extensions, HeaderMap, Method, Request, Uri, Version};
+use http_body::Body;
+use tower_outbound_core::{HttpBody, RequestBody};
+
+use recording::Recording;
+
+/// A request extension that makes the body of each later attempt, for uploads larger than the
+/// replay buffer. Nothing is recorded then.
+///
+/// ```
+/// use http_body_util::Full;
+/// use tower_idempotent_retry::BodyFactory;
+///
+/// let data = bytes::Bytes::from(vec![0; 5 << 20]);
+/// let body = move || Full::new(data.clone());
+/// let upload = http::Request::put("https://store.test/blob")
+///     .extension(BodyFactory::new(body.clone()))
+///     .body(body());
+/// ```
+#[derive(Clone)]
+pub struct BodyFactory(Arc<dyn Fn() -> RequestBody + Send + Sync>);
+
+impl BodyFactory {
+    /// `make` must give the same bytes as the request's own body, each time.
+    pub fn new<B: HttpBody>(make: impl Fn() -> B + Send + Sync + 'static) -> Self {
+        Self(Arc::new(move || RequestBody::new(make())))
+    }
+}
+
+impl fmt::Debug for BodyFactory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("BodyFactory")
+    }
+}
+
+/// What it takes to make a request again.
+pub(crate) struct Replay {
+    method: Method,
+    uri: Uri,
+    version: Version,
+    headers: HeaderMap,
+    extensions: Extensions,
+    body: Source,
+}
+
+enum Source {
+    Empty,
+    Recorded(Recording),
+    Factory(BodyFactory),
+}
+
+impl Replay {
+    /// Copies the head of `request`, and makes its body record up to `cap` bytes as it is sent.
+    #[inline]
+    pub(crate) fn of(request: &mut Request<RequestBody>, cap: usize) -> Self {
+        let mut body = Source::Empty;
+        if let Some(factory) = request.extensions().get::<BodyFactory>() {
+            body = Source::Factory(factory.clone());
+        } else if !request.body().is_end_stream() {
+            request.body_mut().map_content(|content| {
+                let (recording, reader) = Recording::start(content, cap);
+                body = Source::Recorded(recording);
+                reader
+            });
+        }
+        Self {
+            method: request.method().clone(),
+            uri: request.uri().clone(),
+            version: request.version(),
+            headers: request.headers().clone(),
+            extensions: request.extensions().clone(),
+            body,
+        }
+    }
+
+    /// Whether the request can be made again without cutting off an upload in progress.
+    pub(crate) fn is_complete(&self) -> bool {
+        match &self.body {
+            Source::Recorded(recording) => recording.is_complete(),
+            Source::Empty | Source::Factory(_) => true,
+        }
+    }
+
+    /// The request for another attempt, unless its body can no longer be had. From here on, the
+    /// earlier attempt gets no more of a body that is still streaming.
+    pub(crate) fn request(&self) -> Option<Request<RequestBody>> {
+        let body = match &self.body {
+            Source::Empty => RequestBody::default(),
+            Source::Recorded(recording) => RequestBody::new(recording.rewind()?),
+            Source::Factory(factory) => factory.0(),
+        };
+        let (mut head, ()): (Parts, _) = Request::new(()).into_parts();
+        (head.method, head.uri, head.version) =
+            (self.method.clone(), self.uri.clone(), self.version);
+        (head.headers, head.extensions) = (self.headers.clone(), self.extensions.clone());
+        Some(Request::from_parts(head, body))
+    }
+}

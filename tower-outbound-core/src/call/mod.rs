@@ -1,0 +1,366 @@
+//! The record of one call, which the layers write to and read from.
+//!
+//! A record hosts at most one exchange with the server. Layers in the usual order (see [`Role`])
+//! share one record. A later attempt, or a layer out of that order, gets a child record, which
+//! the parent's report and ending include.
+//!
+//! Locks are taken in this order: `download`, a limit's gate, `state`, a child's `state`. Slots,
+//! sockets and observers are told of an ending only after `state` is unlocked.
+
+mod attempts;
+mod budget;
+mod download;
+mod ending;
+mod hooks;
+mod progress;
+mod scope;
+
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Duration;
+
+use http::Request;
+use http::header::CONTENT_TYPE;
+use tokio::time::Instant;
+
+pub use budget::{Announce, Budget, Expiry, Rules};
+use download::Download;
+pub use hooks::{CallEvent, CallObserver, Ending, ExchangeEnd, SlotLimit, SlotOwner};
+
+use crate::alarm::AlarmGuard;
+use crate::socket::Lease;
+use crate::sync::Mutex;
+use crate::{CallReport, Delivery, Error, ErrorKind, HttpBody, RequestBody, Route, StopReason};
+
+/// The layers, in the order from outermost to innermost in which they share one record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// `tower-pool-metrics`
+    Metrics,
+    /// `tower-deadline`
+    Deadline,
+    /// `tower-idempotent-retry`
+    Retry,
+    /// `tower-route-limit`
+    Limit,
+}
+
+/// Stands for the innermost role once the request has gone to the transport: nobody may join.
+const SEALED: u8 = u8::MAX;
+
+/// A shared handle to a call's record.
+#[derive(Clone)]
+pub struct Call(Arc<Record>);
+
+type Observer = (Arc<dyn CallObserver>, usize);
+
+struct Record {
+    route: Route,
+    grpc: bool,
+    /// Absent unless a layer needs times, which saves reading the clock.
+    started: Option<Instant>,
+    inherited: Option<Box<Inherited>>,
+    budget: OnceLock<Budget>,
+    observer: OnceLock<Observer>,
+    innermost: AtomicU8,
+    timed: AtomicBool,
+    retrying: AtomicBool,
+    expects_sockets: AtomicBool,
+    hedge: AtomicBool,
+    checked_out: AtomicBool,
+    upload_polled: AtomicBool,
+    upload_cut: AtomicBool,
+    alarm_lost: AtomicBool,
+    over: AtomicBool,
+    state: Mutex<State>,
+    download: Mutex<Download>,
+}
+
+/// What a record takes from the call on whose behalf it is made.
+#[derive(Default)]
+struct Inherited {
+    budget: Option<Budget>,
+    observer: Option<Observer>,
+    slot_owner: Option<Arc<dyn SlotOwner>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Awaited,
+    Streaming,
+    Received,
+    /// The exchange is over, one way or another.
+    Closed,
+}
+
+struct State {
+    report: CallReport,
+    /// When the current phase began. `None` while it is not being timed.
+    since: Option<Instant>,
+    sent_at: Option<Instant>,
+    to_head: Option<Duration>,
+    /// The delivery of the attempts before the current one.
+    earlier: Delivery,
+    response: Stage,
+    has_upload: bool,
+    uploading: bool,
+    /// The caller has read the response to its end.
+    consumed: bool,
+    queued: bool,
+    dial_unfinished: bool,
+    changed_socket: bool,
+    ending: Option<Ending>,
+    read_ahead: u32,
+    slot: Option<(Arc<dyn SlotOwner>, usize)>,
+    lease: Option<Lease>,
+    child: Option<Call>,
+    expiry: Option<(Expiry, ErrorKind)>,
+    alarm: Option<AlarmGuard>,
+    waker: Option<Waker>,
+    rare: Option<Box<Rare>>,
+}
+
+/// Kept apart so that the record of an ordinary call stays small.
+#[derive(Default)]
+struct Rare {
+    hedge: Option<Call>,
+    read_ahead_alarm: Option<AlarmGuard>,
+    upload_waker: Option<Waker>,
+    upload_error: Option<Error>,
+    expiry_note: Option<String>,
+}
+
+impl State {
+    fn rare(&mut self) -> &mut Rare {
+        self.rare.get_or_insert_default()
+    }
+}
+
+fn is_grpc(request: &Request<RequestBody>) -> bool {
+    const GRPC: &[u8] = b"application/grpc";
+    request.method() == http::Method::POST
+        && (request.headers().get(CONTENT_TYPE))
+            .and_then(|value| value.as_bytes().trim_ascii_start().get(..GRPC.len()))
+            .is_some_and(|prefix| prefix.eq_ignore_ascii_case(GRPC))
+}
+
+impl Call {
+    /// Finds or makes the record of `request`. Also says whether it was made here.
+    #[inline]
+    pub(crate) fn join(request: &mut Request<RequestBody>, role: Role) -> (Self, bool) {
+        match request.body().call() {
+            Some(call) if call.admits(role, request) => {
+                call.0.innermost.store(role as u8, Relaxed);
+                (call.clone(), false)
+            }
+            Some(parent) => (parent.clone().nest(request, role), true),
+            None => {
+                let inherited = Self::with_current(|outer, _| outer.budget().cloned()).flatten();
+                let inherited = inherited.map(|budget| {
+                    Box::new(Inherited { budget: Some(budget), ..Default::default() })
+                });
+                (Self::open(request, role, inherited, false), true)
+            }
+        }
+    }
+
+    #[inline]
+    fn admits(&self, role: Role, request: &Request<RequestBody>) -> bool {
+        self.0.innermost.load(Relaxed) < role as u8 && self.0.route.serves(request.uri())
+    }
+
+    #[inline]
+    fn open(
+        request: &mut Request<RequestBody>,
+        role: Role,
+        inherited: Option<Box<Inherited>>,
+        timed: bool,
+    ) -> Self {
+        let timed = timed
+            || role <= Role::Deadline
+            || inherited.as_ref().is_some_and(|i| i.budget.is_some());
+        let started = timed.then(Instant::now);
+        let has_upload = !http_body::Body::is_end_stream(request.body());
+        let call = Self(Arc::new(Record {
+            route: Route::from_uri(request.uri()),
+            grpc: is_grpc(request),
+            started,
+            inherited,
+            budget: OnceLock::new(),
+            observer: OnceLock::new(),
+            innermost: AtomicU8::new(role as u8),
+            timed: AtomicBool::new(timed),
+            retrying: AtomicBool::new(false),
+            expects_sockets: AtomicBool::new(false),
+            hedge: AtomicBool::new(false),
+            checked_out: AtomicBool::new(false),
+            upload_polled: AtomicBool::new(false),
+            upload_cut: AtomicBool::new(false),
+            alarm_lost: AtomicBool::new(false),
+            over: AtomicBool::new(false),
+            state: Mutex::new(State {
+                report: CallReport::new(),
+                since: started,
+                sent_at: started,
+                to_head: None,
+                earlier: Delivery::NeverSent,
+                response: Stage::Awaited,
+                has_upload,
+                uploading: has_upload,
+                consumed: false,
+                queued: false,
+                dial_unfinished: false,
+                changed_socket: false,
+                ending: None,
+                read_ahead: 0,
+                slot: None,
+                lease: None,
+                child: None,
+                expiry: None,
+                alarm: None,
+                waker: None,
+                rare: None,
+            }),
+            download: Mutex::new(Download::default()),
+        }));
+        request.body_mut().link(call.clone());
+        call
+    }
+
+    /// Gives `request` the body type that carries a record.
+    #[inline]
+    pub(crate) fn carrier<B: HttpBody>(request: Request<B>) -> Request<RequestBody> {
+        crate::service::downcast(request).unwrap_or_else(|request| request.map(RequestBody::wrap))
+    }
+
+    /// Whether both handles refer to one record.
+    #[inline]
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The origin that the request's URI names.
+    #[inline]
+    pub fn route(&self) -> &Route {
+        &self.0.route
+    }
+
+    /// Whether the request is gRPC, by its content type.
+    #[inline]
+    pub fn is_grpc(&self) -> bool {
+        self.0.grpc
+    }
+
+    /// When the record was made, if it was timed from the start.
+    #[inline]
+    pub fn started(&self) -> Option<Instant> {
+        self.0.started
+    }
+
+    /// Whether the call has ended: completed, failed, cancelled or expired.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.0.over.load(Acquire)
+    }
+
+    /// Whether this attempt is a hedge, which takes a free slot or none.
+    #[inline]
+    pub fn is_hedge(&self) -> bool {
+        self.0.hedge.load(Relaxed)
+    }
+
+    /// Says that a connector layer lies below, which needs to hear of checkouts.
+    #[inline]
+    pub fn expect_sockets(&self) {
+        self.0.expects_sockets.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn expects_sockets(&self) -> bool {
+        self.0.expects_sockets.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn seal(&self) {
+        self.0.innermost.store(SEALED, Relaxed);
+    }
+
+    /// Whether no layer below `role` has joined this record.
+    #[inline]
+    pub(crate) fn is_innermost(&self, role: Role) -> bool {
+        self.0.innermost.load(Relaxed) == role as u8
+    }
+
+    #[inline]
+    fn now(&self) -> Option<Instant> {
+        self.0.timed.load(Relaxed).then(Instant::now)
+    }
+
+    /// What has happened so far.
+    pub fn report(&self) -> CallReport {
+        let state = self.0.state.lock();
+        let running = state.ending.is_none() && (state.since.or(self.0.started)).is_some();
+        self.report_at(&state, running.then(Instant::now))
+    }
+
+    #[inline]
+    fn report_at(&self, state: &State, now: Option<Instant>) -> CallReport {
+        let mut report = state.report.clone();
+        if let Some(now) = now {
+            report.total = self.0.started.map(|started| now.saturating_duration_since(started));
+            if let Some(since) = state.since {
+                report.charge(report.phase, now.saturating_duration_since(since));
+            }
+        }
+        if self.0.retrying.load(Relaxed) {
+            report.stop.get_or_insert(StopReason::Final);
+        }
+        if let Some(child) = &state.child {
+            report.absorb(&child.report());
+        }
+        report.delivery = state.earlier.followed_by(report.delivery);
+        report
+    }
+
+    /// A handle for users.
+    pub fn handle(&self) -> CallHandle {
+        CallHandle(self.clone())
+    }
+
+    /// An error of this call, as things stand.
+    pub fn error(&self, kind: ErrorKind) -> Error {
+        Error::new(kind, self.0.route.clone(), self.report())
+    }
+
+    /// Brings an error from further in up to date with what this record knows.
+    pub(crate) fn refresh(&self, error: &mut Error) {
+        error.0.report = self.report();
+        #[cfg(feature = "tonic")]
+        if self.0.grpc {
+            error.0.status = crate::transport::grpc_status(error);
+        }
+    }
+}
+
+impl fmt::Debug for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call").field("route", &self.0.route).finish_non_exhaustive()
+    }
+}
+
+/// Gives the report of a call after its response body has been consumed.
+///
+/// It holds no slot or connection. Responses to gRPC calls and to calls through the reqwest adapter,
+/// whose bodies are hidden, have one in their extensions.
+#[derive(Clone, Debug)]
+pub struct CallHandle(Call);
+
+impl CallHandle {
+    /// What has happened to the call so far.
+    pub fn report(&self) -> CallReport {
+        self.0.report()
+    }
+}

@@ -1,0 +1,118 @@
+//! Watching one send to the inner service.
+
+use std::any::TypeId;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use http::Request;
+use http::response::Parts;
+use tokio::time::{Instant, Sleep};
+
+use crate::call::{Call, Expiry};
+use crate::transport::{self, Checkout, Transport};
+use crate::{BoxError, Error, ErrorKind, HttpService, RequestBody, ResponseBody};
+
+#[derive(Debug)]
+pub(super) struct Sending {
+    /// `None` if the inner service is another of our layers.
+    transport: Option<Transport>,
+    checkout: Option<Checkout>,
+    polled: bool,
+    cap: Option<Pin<Box<Sleep>>>,
+}
+
+impl Sending {
+    #[inline]
+    pub(super) fn prepare<S: HttpService>(call: &Call, request: &mut Request<RequestBody>) -> Self {
+        let mut sending = Self { transport: None, checkout: None, polled: false, cap: None };
+        if TypeId::of::<S::Body>() != TypeId::of::<ResponseBody>() {
+            let transport = Transport::of::<S::Future>();
+            sending.transport = Some(transport);
+            call.seal();
+            call.announce(request.headers_mut());
+            if transport == Transport::HyperUtil || call.expects_sockets() {
+                sending.checkout = Checkout::watch(request);
+            }
+        }
+        sending
+    }
+
+    /// Whether the inner service is the transport, as far as our layers are concerned.
+    #[inline]
+    pub(super) fn is_edge(&self) -> bool {
+        self.transport.is_some()
+    }
+
+    /// Notes what the poll that just ended did about a connection.
+    #[inline]
+    pub(super) fn after_poll(&mut self, call: &Call) {
+        let Some(checkout) = self.checkout.as_ref().filter(|_| !call.is_checked_out()) else {
+            return;
+        };
+        let first = !std::mem::replace(&mut self.polled, true);
+        if checkout.has_happened() {
+            call.checked_out_unknown(first);
+        } else if first && self.transport == Some(Transport::HyperUtil) {
+            call.awaits_connection();
+        }
+    }
+
+    /// Ready when the send has hit a cap.
+    #[inline]
+    pub(super) fn poll_cap(
+        &mut self,
+        call: &Call,
+        cx: &mut Context<'_>,
+    ) -> Poll<(Expiry, ErrorKind)> {
+        let Some((expiry, kind)) = call.rules().and_then(|rules| call.next_cap(rules)) else {
+            return Poll::Pending;
+        };
+        let sleep = self.cap.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(expiry.at)));
+        if sleep.deadline() != expiry.at {
+            sleep.as_mut().reset(expiry.at);
+        }
+        ready!(sleep.as_mut().poll(cx));
+        Poll::Ready((expiry, kind))
+    }
+
+    /// The attempt cap, if a result came no sooner than that. A server that was told the cap gives
+    /// up at the same moment, and its answer must not race our timer.
+    #[inline]
+    pub(super) fn overdue(&self, call: &Call) -> Option<(Expiry, ErrorKind)> {
+        let rules = call.rules().filter(|rules| rules.attempt.is_some())?;
+        call.next_cap(rules).filter(|(expiry, _)| expiry.at <= Instant::now())
+    }
+
+    /// Shows the response head to the socket that carried it.
+    #[inline]
+    pub(super) fn answered(&mut self, call: &Call, head: &mut Parts) {
+        if call.is_checked_out()
+            && let Some(socket) = self.hand_over_checkout(call)
+        {
+            transport::remove_probe(&mut head.extensions);
+            socket.answered(head);
+        }
+    }
+
+    /// Gives the socket the means to take itself out of the pool.
+    fn hand_over_checkout(&mut self, call: &Call) -> Option<std::sync::Arc<crate::socket::Socket>> {
+        let (socket, only_socket) = call.socket()?;
+        if let Some(checkout) = self.checkout.take().filter(|_| only_socket) {
+            socket.offer_checkout(checkout);
+        }
+        Some(socket)
+    }
+
+    pub(super) fn failed(&mut self, call: &Call, cause: BoxError) -> Error {
+        let socket = self.hand_over_checkout(call);
+        let transport = self.transport.unwrap_or(Transport::Unknown);
+        transport::send_error(call, transport, socket.as_deref(), cause)
+    }
+
+    pub(super) fn abandoned(&mut self, call: &Call) {
+        let watched = self.checkout.is_some();
+        self.hand_over_checkout(call);
+        let transport = self.transport.unwrap_or(Transport::Unknown);
+        call.settle_delivery(|evidence| evidence.after_drop(transport, watched));
+    }
+}

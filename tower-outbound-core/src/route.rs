@@ -1,0 +1,287 @@
+//! The key under which per-route state is kept.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::net::Ipv6Addr;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use foldhash::fast::RandomState;
+use http::uri::{Authority, Scheme};
+use http::{Request, Uri};
+
+use crate::{InvalidSetting, RequestBody};
+
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+
+const CACHED_SPELLINGS: usize = 64;
+
+thread_local! {
+    /// Normalising allocates, and a program calls the same few hosts over and over.
+    static RECENT: RefCell<[Option<Route>; CACHED_SPELLINGS]> =
+        const { RefCell::new([const { None }; CACHED_SPELLINGS]) };
+}
+
+/// Where a call goes: scheme, host and port, or a name of your choice.
+///
+/// Every spelling of an origin gives the same route. User info, path and query are left out.
+/// Requests with no host, as tonic's `Channel` takes them, share the route `(no host)`.
+///
+/// ```
+/// # use tower_outbound_core::Route;
+/// let a = Route::from_uri(&"http://Example.test/a".parse()?);
+/// let b = Route::from_uri(&"http://user@example.test:80/b?c".parse()?);
+/// assert_eq!(a, b);
+/// assert_eq!(a.to_string(), "http://example.test:80");
+/// # Ok::<(), http::uri::InvalidUri>(())
+/// ```
+#[derive(Clone)]
+pub struct Route(Arc<Key>);
+
+struct Key {
+    text: Box<str>,
+    hash: u64,
+    origin: Option<Origin>,
+    /// How the URI spelled it, to recognise the same spelling without normalising again.
+    spelling: Option<Spelling>,
+}
+
+struct Origin {
+    host: std::ops::Range<usize>,
+    port: Option<u16>,
+}
+
+struct Spelling {
+    scheme: Option<Scheme>,
+    authority: Box<str>,
+}
+
+fn authority_of(uri: &Uri) -> &str {
+    uri.authority().map_or("", Authority::as_str)
+}
+
+impl Route {
+    /// The route of `uri`.
+    pub fn from_uri(uri: &Uri) -> Self {
+        let index = HASHER.hash_one(authority_of(uri)) as usize % CACHED_SPELLINGS;
+        let cached = RECENT.try_with(|recent| match &mut recent.borrow_mut()[index] {
+            Some(route) if route.is_spelled(uri) => route.clone(),
+            entry => entry.insert(Self::normalise(uri)).clone(),
+        });
+        cached.unwrap_or_else(|_thread_exiting| Self::normalise(uri))
+    }
+
+    /// A route with a name of your choice, for a `route_by` function.
+    ///
+    /// The name shows in errors and labels. Control characters in it are escaped.
+    pub fn named(name: impl AsRef<str>) -> Self {
+        let mut text = String::new();
+        for c in name.as_ref().chars() {
+            if c.is_control() || c == '\\' {
+                text.extend(c.escape_default());
+            } else {
+                text.push(c);
+            }
+        }
+        Self::new(text, None, None)
+    }
+
+    /// The normalised origin, or the name.
+    pub fn as_str(&self) -> &str {
+        &self.0.text
+    }
+
+    /// The host, if this route is an origin.
+    pub fn host(&self) -> Option<&str> {
+        let origin = self.0.origin.as_ref()?;
+        Some(&self.0.text[origin.host.clone()])
+    }
+
+    /// The port, if this route is an origin.
+    pub fn port(&self) -> Option<u16> {
+        self.0.origin.as_ref()?.port
+    }
+
+    fn new(text: String, origin: Option<Origin>, spelling: Option<Spelling>) -> Self {
+        let hash = HASHER.hash_one(&text);
+        Self(Arc::new(Key { text: text.into(), hash, origin, spelling }))
+    }
+
+    fn normalise(uri: &Uri) -> Self {
+        let authority = authority_of(uri);
+        let spelling = (!authority.contains('@'))
+            .then(|| Spelling { scheme: uri.scheme().cloned(), authority: authority.into() });
+        let Some(host) = uri.host() else {
+            return Self::new("(no host)".into(), None, spelling);
+        };
+        let scheme = match (uri.scheme_str(), uri.port_u16()) {
+            (Some(scheme), _) => scheme.to_ascii_lowercase(),
+            // The authority form of CONNECT, completed as hyper-util does.
+            (None, Some(443)) => "https".into(),
+            (None, _) => "http".into(),
+        };
+        let port = uri.port_u16().or(match &*scheme {
+            "http" | "ws" => Some(80),
+            "https" | "wss" => Some(443),
+            _ => None,
+        });
+        let host = match host.trim_matches(['[', ']']).parse::<Ipv6Addr>() {
+            Ok(address) => format!("[{address}]"),
+            Err(_) => host.trim_end_matches('.').to_ascii_lowercase(),
+        };
+        let start = scheme.len() + "://".len();
+        let origin = Origin { host: start..start + host.len(), port };
+        let text = match port {
+            Some(port) => format!("{scheme}://{host}:{port}"),
+            None => format!("{scheme}://{host}"),
+        };
+        Self::new(text, Some(origin), spelling)
+    }
+
+    #[inline]
+    fn is_spelled(&self, uri: &Uri) -> bool {
+        self.0.spelling.as_ref().is_some_and(|spelling| {
+            *spelling.authority == *authority_of(uri) && spelling.scheme.as_ref() == uri.scheme()
+        })
+    }
+
+    #[inline]
+    pub(crate) fn serves(&self, uri: &Uri) -> bool {
+        self.is_spelled(uri) || *self == Self::from_uri(uri)
+    }
+
+    #[inline]
+    pub(crate) fn hash_code(&self) -> u64 {
+        self.0.hash
+    }
+}
+
+impl PartialEq for Route {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0.text == other.0.text
+    }
+}
+
+impl Eq for Route {}
+
+impl Hash for Route {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.0.hash);
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Route").field(&self.as_str()).finish()
+    }
+}
+
+impl FromStr for Route {
+    type Err = InvalidSetting;
+
+    /// Reads an origin such as `https://api.test`. A bare host is refused: it would match no call.
+    fn from_str(text: &str) -> Result<Self, InvalidSetting> {
+        let invalid = |problem: String| {
+            InvalidSetting::new("route", format!("{problem}; write it like https://api.test:8443"))
+        };
+        let uri = text.trim().parse::<Uri>().map_err(|error| invalid(error.to_string()))?;
+        match (uri.scheme(), uri.host()) {
+            (Some(_), Some(_)) => Ok(Self::from_uri(&uri)),
+            (None, Some(host)) => Err(invalid(format!("`{host}` has no scheme"))),
+            (_, None) => Err(invalid("it has no host".into())),
+        }
+    }
+}
+
+/// A [`Route`], or the text of an origin such as `"https://api.test"`.
+pub trait IntoRoute {
+    /// Converts it.
+    fn into_route(self) -> Result<Route, InvalidSetting>;
+}
+
+impl IntoRoute for Route {
+    fn into_route(self) -> Result<Route, InvalidSetting> {
+        Ok(self)
+    }
+}
+
+impl<T: AsRef<str>> IntoRoute for T {
+    fn into_route(self) -> Result<Route, InvalidSetting> {
+        self.as_ref().parse()
+    }
+}
+
+type RouteFn = dyn Fn(&Request<RequestBody>) -> Route + Send + Sync;
+
+/// A user's route function, if there is one.
+#[derive(Clone, Default)]
+pub struct RouteBy(Option<Arc<RouteFn>>);
+
+impl RouteBy {
+    /// Uses `function` in place of the URI.
+    pub fn new(function: impl Fn(&Request<RequestBody>) -> Route + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(function)))
+    }
+
+    /// Whether there is a function.
+    pub fn is_set(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// What the user's function says. `None` means the call's own route.
+    #[inline]
+    pub fn custom(&self, request: &Request<RequestBody>) -> Option<Route> {
+        self.0.as_ref().map(|function| function(request))
+    }
+}
+
+impl fmt::Debug for RouteBy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.0.is_some() { "function" } else { "uri" })
+    }
+}
+
+/// Settings with overrides for some routes.
+#[derive(Clone, Debug, Default)]
+pub struct PerRoute<T> {
+    /// For every route without an override.
+    pub default: T,
+    /// Keyed by the route that each applies to.
+    pub overrides: HashMap<Route, T, RandomState>,
+}
+
+impl<T> PerRoute<T> {
+    /// No overrides yet.
+    pub fn new(default: T) -> Self {
+        Self { default, overrides: HashMap::default() }
+    }
+
+    /// The same routes, with `convert` applied to each one's settings.
+    pub fn map<U>(&self, convert: impl Fn(&T) -> U) -> PerRoute<U> {
+        let overrides = self.overrides.iter().map(|(route, own)| (route.clone(), convert(own)));
+        PerRoute { default: convert(&self.default), overrides: overrides.collect() }
+    }
+
+    /// The settings made for one route, which cannot have overrides of their own.
+    pub fn into_single(self) -> Result<T, InvalidSetting> {
+        if !self.overrides.is_empty() {
+            return Err(InvalidSetting::new("route", "a route cannot have routes of its own"));
+        }
+        Ok(self.default)
+    }
+
+    /// The settings of `route`.
+    #[inline]
+    pub fn get(&self, route: &Route) -> &T {
+        self.overrides.get(route).unwrap_or(&self.default)
+    }
+}

@@ -1,0 +1,81 @@
+//! What the layers ask of the services and bodies that they wrap.
+
+use std::any::Any;
+use std::fmt;
+
+use http::{Request, Response};
+use http_body::Body;
+use tower_service::Service;
+
+use crate::RequestBody;
+use crate::sync::Mutex;
+
+/// Any error that can cross threads.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Any body that can cross threads. Implemented automatically.
+pub trait HttpBody: Body<Error: Into<BoxError>> + Send + 'static {}
+
+impl<B: Body<Error: Into<BoxError>> + Send + 'static> HttpBody for B {}
+
+/// Any HTTP service that the layers can wrap. Implemented automatically.
+///
+/// A service that is not `Clone` needs tower's `Buffer`. One with a fixed request body type needs
+/// an [`AdaptBodyLayer`](crate::AdaptBodyLayer).
+pub trait HttpService:
+    Service<
+        Request<RequestBody>,
+        Response = Response<<Self as HttpService>::Body>,
+        Error: Into<BoxError> + 'static,
+        Future: Send + 'static,
+    > + Clone
+    + Send
+    + 'static
+{
+    /// The body of its responses.
+    type Body: HttpBody;
+}
+
+impl<S, B> HttpService for S
+where
+    S: Service<Request<RequestBody>, Response = Response<B>> + Clone + Send + 'static,
+    S::Error: Into<BoxError> + 'static,
+    S::Future: Send + 'static,
+    B: HttpBody,
+{
+    type Body = B;
+}
+
+/// A copy of the inner service for calls that queue or retry to clone when their turn comes, so
+/// that other calls need no clone.
+pub struct Spare<S>(Mutex<S>);
+
+impl<S: Clone> Spare<S> {
+    /// Keeps a clone of `service`.
+    pub fn new(service: &S) -> Self {
+        Self(Mutex::new(service.clone()))
+    }
+
+    /// A clone that has not been made ready.
+    pub fn get(&self) -> S {
+        self.0.lock().clone()
+    }
+}
+
+impl<S> fmt::Debug for Spare<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Spare")
+    }
+}
+
+/// Returns `value` as a `T` if it is one. This lets stacked layers share one wrapper.
+#[inline(always)]
+pub(crate) fn downcast<T: 'static, U: 'static>(value: U) -> Result<T, U> {
+    let mut slot = Some(value);
+    let same = (&mut slot as &mut dyn Any).downcast_mut::<Option<T>>();
+    match (same.and_then(Option::take), slot) {
+        (Some(value), _) => Ok(value),
+        (None, Some(value)) => Err(value),
+        (None, None) => unreachable!("the slot is emptied only when the types match"),
+    }
+}

@@ -1,0 +1,177 @@
+//! The wrapper around a connection's I/O object.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper_util::client::legacy::connect::{Connected, Connection};
+
+use super::{CloseReason, Protocol, Socket, SocketStatus};
+use crate::transport;
+
+/// A connection made through one of our connector layers.
+#[derive(Debug)]
+pub struct SocketIo<T> {
+    io: T,
+    /// Held by the outermost connector layer only. Dropped after `io`, so that the socket is really
+    /// closed by the time its place is given away.
+    watch: Option<Watch>,
+}
+
+/// Closes the socket's books when dropped.
+#[derive(Debug)]
+pub(super) struct Watch {
+    socket: Arc<Socket>,
+    shut: bool,
+    /// Safe code cannot see how much a read returned, so a close that follows one is the peer's.
+    peer_spoke_last: bool,
+}
+
+impl Watch {
+    pub(super) fn new(socket: Arc<Socket>) -> Self {
+        Self { socket, shut: false, peer_spoke_last: false }
+    }
+
+    /// Carries out a request to close. Only the connection's task gets here, and a call takes its
+    /// lease before that task sees its request, so no request can be under way.
+    #[inline]
+    fn is_shut(&mut self) -> bool {
+        if !self.shut && self.socket.is_retiring() {
+            self.shut = self.socket.state.lock().is_closable();
+        }
+        self.shut
+    }
+
+    #[inline]
+    fn before_write(&mut self, start: &[u8]) -> io::Result<()> {
+        if self.is_shut() {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let socket = &self.socket;
+        if !socket.written.load(Relaxed) {
+            socket.written.store(true, Relaxed);
+            // Prior knowledge shows nowhere else until the first response.
+            if start.starts_with(b"PRI * HTTP/2") {
+                let mut state = socket.state.lock();
+                let status = state.status;
+                state.move_to(status, Protocol::Http2);
+            }
+        }
+        // A request line with no lease comes from a caller that shares the pool but not our layers.
+        if socket.leases.load(Relaxed) == 0 && start.first().is_some_and(u8::is_ascii_uppercase) {
+            let mut state = socket.state.lock();
+            state.foreign_use |=
+                (state.status, state.protocol) == (SocketStatus::Idle, Protocol::Http1);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let by_peer = self.peer_spoke_last && !self.socket.left_unread.load(Relaxed);
+        self.socket.close(if by_peer { CloseReason::Peer } else { CloseReason::Pool });
+    }
+}
+
+impl<T> SocketIo<T> {
+    pub(super) fn new(io: T, watch: Option<Watch>) -> Self {
+        Self { io, watch }
+    }
+
+    /// The wrapped connection.
+    pub fn get_ref(&self) -> &T {
+        &self.io
+    }
+}
+
+impl<T: Connection> Connection for SocketIo<T> {
+    fn connected(&self) -> Connected {
+        match &self.watch {
+            Some(watch) => transport::with_probe(self.io.connected(), watch.socket.clone()),
+            None => self.io.connected(),
+        }
+    }
+}
+
+impl<T: Read + Unpin> Read for SocketIo<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { io, watch } = self.get_mut();
+        let Some(watch) = watch else { return Pin::new(io).poll_read(cx, buf) };
+        if watch.is_shut() {
+            return Poll::Ready(Ok(()));
+        }
+        let read = Pin::new(io).poll_read(cx, buf);
+        watch.peer_spoke_last = read.is_ready();
+        if read.is_ready() {
+            watch.socket.note_read();
+        } else {
+            watch.socket.left_unread.store(false, Relaxed);
+            watch.socket.task.register(cx.waker());
+            if watch.is_shut() {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        read
+    }
+}
+
+impl<T: Write + Unpin> Write for SocketIo<T> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let Self { io, watch } = self.get_mut();
+        if let Some(watch) = watch {
+            watch.before_write(buf)?;
+        }
+        Pin::new(io).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let Self { io, watch } = self.get_mut();
+        if let Some(watch) = watch {
+            watch.before_write(bufs.first().map_or(&[], |buf| buf))?;
+        }
+        Pin::new(io).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().finish_writing(|io| io.poll_flush(cx))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().finish_writing(|io| io.poll_shutdown(cx))
+    }
+}
+
+impl<T: Unpin> SocketIo<T> {
+    /// A socket that we have shut does not wait for a peer that has stopped reading.
+    fn finish_writing(
+        &mut self,
+        poll: impl FnOnce(Pin<&mut T>) -> Poll<io::Result<()>>,
+    ) -> Poll<io::Result<()>> {
+        match poll(Pin::new(&mut self.io)) {
+            Poll::Pending if self.watch.as_mut().is_some_and(Watch::is_shut) => {
+                Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()))
+            }
+            other => other,
+        }
+    }
+}

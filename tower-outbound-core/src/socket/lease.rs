@@ -1,0 +1,92 @@
+//! A call's use of a socket.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::time::Instant;
+
+use super::{CloseReason, Protocol, Socket, SocketStatus};
+use crate::call::Call;
+
+/// The state in which a call leaves its socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Parting {
+    Clean,
+    /// The response was dropped part-way.
+    Unread,
+    /// The exchange was cut short.
+    Abandoned,
+    /// It ran out of time before any response.
+    Unanswered,
+}
+
+/// Marks a socket as in use until dropped.
+pub(crate) struct Lease {
+    socket: Arc<Socket>,
+    last_read: u64,
+    parting: Parting,
+    ended_at: Option<Instant>,
+}
+
+impl Lease {
+    pub(crate) fn new(socket: &Arc<Socket>, call: &Call) -> Self {
+        let mut state = socket.state.lock();
+        let others = socket.leases.load(Relaxed);
+        socket.leases.store(others + 1, Relaxed);
+        (state.tracked, state.foreign_use) = (true, false);
+        if matches!(state.status, SocketStatus::Idle | SocketStatus::Untracked) {
+            state.set_status(SocketStatus::Active);
+        }
+        let exclusive = others == 0 || state.protocol == Protocol::Http1;
+        drop(state);
+        if exclusive {
+            socket.tell_keepers(|keeper| keeper.taken(call));
+        }
+        let last_read = socket.last_read.load(Relaxed);
+        Self { socket: socket.clone(), last_read, parting: Parting::Clean, ended_at: None }
+    }
+
+    pub(crate) fn socket(&self) -> &Arc<Socket> {
+        &self.socket
+    }
+
+    pub(crate) fn is_for(&self, socket: &Arc<Socket>) -> bool {
+        Arc::ptr_eq(&self.socket, socket)
+    }
+
+    pub(crate) fn end(mut self, parting: Parting, now: Option<Instant>) {
+        (self.parting, self.ended_at) = (parting, now);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let socket = &*self.socket;
+        let now = self.ended_at.unwrap_or_else(Instant::now);
+        let mut state = socket.state.lock();
+        let others = socket.leases.load(Relaxed) - 1;
+        socket.leases.store(others, Relaxed);
+        match (state.protocol, self.parting) {
+            // With another lease, hyper has finished this exchange and reused the socket.
+            (Protocol::Http1, Parting::Abandoned | Parting::Unanswered) if others == 0 => {
+                socket.retire_locked(&mut state, CloseReason::Abandoned);
+            }
+            (Protocol::Http2, Parting::Unanswered)
+                if socket.last_read.load(Relaxed) == self.last_read =>
+            {
+                socket.retire_locked(&mut state, CloseReason::Silent);
+            }
+            (Protocol::Http1, Parting::Unread) => socket.left_unread.store(true, Relaxed),
+            _ => {}
+        }
+        if others == 0 && state.status == SocketStatus::Active {
+            state.idle_since = now;
+            state.set_status(SocketStatus::Idle);
+            if socket.is_retiring() {
+                socket.task.wake();
+            }
+        }
+        drop(state);
+        socket.tell_keepers(|keeper| keeper.released(now));
+    }
+}

@@ -1,0 +1,91 @@
+//! From reqwest's types to those of `http`, and back below the layers.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use http::{Extensions, Request, Response};
+use http_body::Body;
+use reqwest::{ResponseBuilderExt, Url};
+use tower_outbound_core::{BoxError, Error, ErrorKind, RequestBody};
+use tower_service::Service;
+
+use super::first_dial;
+
+/// What travels beside the request, since `http`'s types would lose it.
+#[derive(Clone)]
+struct Original {
+    url: Url,
+    /// A body that is in memory. As a stream, reqwest could not follow a 307 with it.
+    bytes: Option<Bytes>,
+}
+
+pub(super) fn to_http(
+    mut from: reqwest::Request,
+    extensions: Extensions,
+) -> Result<Request<RequestBody>, Error> {
+    let (body, bytes) = match from.body_mut().take() {
+        Some(body) if body.as_bytes().is_some() => (RequestBody::default(), Some(into_bytes(body))),
+        body => (body.map(RequestBody::new).unwrap_or_default(), None),
+    };
+    let (mut head, ()) = Request::new(()).into_parts();
+    head.uri = from.url().as_str().parse().map_err(|error| Error::unbuilt(Arc::new(error)))?;
+    (head.method, head.version) = (from.method().clone(), from.version());
+    (head.headers, head.extensions) = (std::mem::take(from.headers_mut()), extensions);
+    head.extensions.insert(Arc::new(Original { url: from.url().clone(), bytes }));
+    Ok(Request::from_parts(head, body))
+}
+
+/// A body that is in memory gives all of it in one frame, without waiting or copying.
+fn into_bytes(body: reqwest::Body) -> Bytes {
+    match pin!(body).poll_frame(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
+        _ => Bytes::new(),
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Transport(pub(super) reqwest::Client);
+
+impl Service<Request<RequestBody>> for Transport {
+    type Response = Response<reqwest::Body>;
+    type Error = BoxError;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, BoxError>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
+        let (head, body) = request.into_parts();
+        let call = body.call().expect("the layers give each request a record").clone();
+        let original = head.extensions.get::<Arc<Original>>().expect("set by `to_http`");
+        let mut request = reqwest::Request::new(head.method, original.url.clone());
+        (*request.headers_mut(), *request.version_mut()) = (head.headers, head.version);
+        *request.body_mut() = match &original.bytes {
+            Some(bytes) => Some(bytes.clone().into()),
+            None => (!body.is_end_stream()).then(|| reqwest::Body::wrap(body)),
+        };
+        let pending = self.0.execute(request);
+        Box::pin(async move {
+            // The URL may hold secrets, and errors get logged.
+            match first_dial::watch(&call, pending).await.map_err(reqwest::Error::without_url) {
+                Ok(response) => Ok(with_url(response)),
+                Err(error) if error.is_timeout() && !error.is_connect() => {
+                    Err(call.error(ErrorKind::AttemptTimeout).with_cause(Arc::new(error)).into())
+                }
+                Err(error) => Err(error.into()),
+            }
+        })
+    }
+}
+
+fn with_url(response: reqwest::Response) -> Response<reqwest::Body> {
+    let mut builder = Response::builder().url(response.url().clone());
+    let mut response = Response::from(response);
+    response
+        .extensions_mut()
+        .extend(builder.extensions_mut().map(std::mem::take).unwrap_or_default());
+    response
+}

@@ -1,0 +1,122 @@
+use std::num::NonZeroU32;
+
+use http::StatusCode;
+use serde::Deserialize;
+use tower_idempotent_retry::{Hedge, IdempotentRetryLayer, RetryBudget};
+use tower_outbound_core::InvalidSetting;
+
+use super::value::{Header, Time, With, require};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct RetrySettings {
+    attempts: Option<NonZeroU32>,
+    backoff: Option<BackoffSettings>,
+    max_retry_after: Option<Time>,
+    statuses: Option<Vec<u16>>,
+    key_headers: Option<Vec<Header>>,
+    generate_keys: Option<bool>,
+    grpc_methods: Option<Vec<String>>,
+    strict: Option<bool>,
+    replay_buffer: Option<usize>,
+    buffer_responses: Option<usize>,
+    drain: Option<DrainSettings>,
+    budget: Option<BudgetSettings>,
+    hedge: Option<HedgeSettings>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BackoffSettings {
+    first: Time,
+    max: Time,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DrainSettings {
+    bytes: usize,
+    time: Time,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BudgetSettings {
+    ratio: f64,
+    per_second: u32,
+    window: Time,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct HedgeSettings {
+    after: Option<Time>,
+    percentile: Option<f64>,
+    keyed: bool,
+}
+
+impl HedgeSettings {
+    fn build(self) -> Result<Hedge, InvalidSetting> {
+        let hedge = match (self.after, self.percentile) {
+            (Some(delay), None) => Hedge::after(delay.0),
+            (None, Some(percentile)) => Hedge::try_at_percentile(percentile)?,
+            _ => return Err(InvalidSetting::new("hedge", "needs either `after` or `percentile`")),
+        };
+        Ok(hedge.keyed(self.keyed))
+    }
+}
+
+fn error_status(code: &u16) -> Result<StatusCode, InvalidSetting> {
+    let status =
+        StatusCode::from_u16(*code).ok().filter(|it| it.is_client_error() || it.is_server_error());
+    status.ok_or_else(|| InvalidSetting::new("statuses", format!("{code} is not an error status")))
+}
+
+impl RetrySettings {
+    pub(super) fn generates_keys(&self) -> bool {
+        self.generate_keys == Some(true)
+    }
+
+    pub(super) fn apply(
+        &self,
+        layer: IdempotentRetryLayer,
+    ) -> Result<IdempotentRetryLayer, InvalidSetting> {
+        let has_second_attempt = self.attempts != Some(NonZeroU32::MIN);
+        require(
+            has_second_attempt || self.hedge.is_none(),
+            "hedge",
+            "needs at least 2 `attempts`",
+        )?;
+        let has_key_header = self.key_headers.as_ref().is_none_or(|names| !names.is_empty());
+        require(
+            has_key_header || !self.generates_keys(),
+            "generate_keys",
+            "needs one of `key_headers`",
+        )?;
+
+        layer
+            .with(self.attempts, |it, attempts| it.attempts(attempts.get()))
+            .try_with(self.backoff, |it, backoff| it.try_backoff(backoff.first.0, backoff.max.0))?
+            .with(self.max_retry_after, |it, wait| it.max_retry_after(wait.0))
+            .try_with(self.statuses.as_ref(), |it, codes| {
+                Ok(it.statuses(codes.iter().map(error_status).collect::<Result<Vec<_>, _>>()?))
+            })?
+            .with(self.key_headers.clone(), |it, names| {
+                it.key_headers(names.into_iter().map(|name| name.0))
+            })
+            .with(self.generate_keys, IdempotentRetryLayer::generate_keys)
+            .try_with(self.grpc_methods.as_ref(), |it, methods| it.try_grpc_methods(methods))?
+            .with(self.strict, IdempotentRetryLayer::strict)
+            .with(self.replay_buffer, IdempotentRetryLayer::replay_buffer)
+            .with(self.buffer_responses, IdempotentRetryLayer::buffer_responses)
+            .with(self.drain, |it, drain| it.drain(drain.bytes, drain.time.0))
+            .try_with(self.budget, |it, budget| {
+                Ok(it.budget(RetryBudget::try_new(
+                    budget.ratio,
+                    budget.per_second,
+                    budget.window.0,
+                )?))
+            })?
+            .try_with(self.hedge, |it, hedge| Ok(it.hedge(hedge.build()?)))
+    }
+}

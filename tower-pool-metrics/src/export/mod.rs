@@ -1,0 +1,234 @@
+//! Turns events into measurements, under a bounded set of labels.
+
+#[cfg(feature = "metrics")]
+mod facade;
+mod instruments;
+#[cfg(feature = "opentelemetry")]
+mod otel;
+
+use std::fmt;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use http::{Method, StatusCode};
+use tower_outbound_core::internal::{CallEvent, Ending, Mutex, SocketEvent, SocketStatus};
+use tower_outbound_core::{CallReport, Phase, Protocol, Route, StopReason};
+
+#[cfg(feature = "metrics")]
+pub(crate) use facade::Facade;
+use instruments::Instrument;
+pub use instruments::histogram_buckets;
+#[cfg(feature = "opentelemetry")]
+pub(crate) use otel::Otel;
+
+use crate::registry::OTHER;
+
+#[derive(Clone, Debug)]
+#[cfg_attr(
+    not(any(feature = "metrics", feature = "opentelemetry")),
+    allow(dead_code, reason = "read by the exporters")
+)]
+pub(crate) enum Value {
+    Text(String),
+    Number(u16),
+}
+
+/// Adds to a counter or gauge, or records in a histogram.
+pub(crate) type Series = Box<dyn Fn(f64) + Send + Sync>;
+
+/// An exporter.
+pub(crate) trait Sink: fmt::Debug + Send + Sync {
+    fn series(&self, instrument: Instrument, labels: &[(&'static str, Value)]) -> Series;
+}
+
+/// A label beside those of the route. All have a fixed set of values.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Label {
+    None,
+    Method(&'static str),
+    Status(StatusCode),
+    ErrorType(&'static str),
+    ErrorStatus(StatusCode),
+    State(&'static str),
+    Protocol(Protocol),
+    Phase(Phase),
+    Reason(&'static str),
+    Outcome(&'static str),
+}
+
+impl Label {
+    fn pair(self) -> Option<(&'static str, Value)> {
+        let (name, text) = match self {
+            Self::None => return None,
+            Self::Status(status) => {
+                return Some(("http.response.status_code", Value::Number(status.as_u16())));
+            }
+            Self::ErrorStatus(status) => {
+                return Some(("error.type", Value::Text(status.as_str().into())));
+            }
+            Self::Method(method) => ("http.request.method", method),
+            Self::ErrorType(kind) => ("error.type", kind),
+            Self::State(state) => ("http.connection.state", state),
+            Self::Protocol(Protocol::Http2) => ("network.protocol.version", "2"),
+            Self::Protocol(_) => ("network.protocol.version", "1.1"),
+            Self::Phase(phase) => ("phase", phase.as_str()),
+            Self::Reason(reason) => ("reason", reason),
+            Self::Outcome(outcome) => ("outcome", outcome),
+        };
+        Some((name, Value::Text(text.into())))
+    }
+}
+
+#[inline]
+pub(crate) fn method_label(method: &Method) -> &'static str {
+    const KNOWN: [&str; 10] =
+        ["GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
+    KNOWN.into_iter().find(|known| *known == method.as_str()).unwrap_or(OTHER)
+}
+
+pub(crate) struct Exporter {
+    sinks: Arc<[Arc<dyn Sink>]>,
+    max_routes: usize,
+    /// Never shrinks: an exported series cannot be taken back.
+    routes: Mutex<HashMap<Route, Arc<RouteSeries>>>,
+}
+
+impl Exporter {
+    pub(crate) fn new(sinks: Vec<Arc<dyn Sink>>, max_routes: usize) -> Self {
+        Self { sinks: sinks.into(), max_routes, routes: Mutex::default() }
+    }
+
+    /// The first route asked for is `_OTHER`, which does not count against the cap.
+    pub(crate) fn series_of(&self, route: &Route) -> Option<Arc<RouteSeries>> {
+        self.sinks.first()?;
+        let mut routes = self.routes.lock();
+        let has_label = routes.contains_key(route) || routes.len() <= self.max_routes;
+        let route = if has_label { route.clone() } else { Route::named(OTHER) };
+        let series = routes.entry(route).or_insert_with_key(|route| {
+            Arc::new(RouteSeries {
+                route: route.clone(),
+                sinks: self.sinks.clone(),
+                bound: Mutex::default(),
+            })
+        });
+        Some(series.clone())
+    }
+}
+
+type SeriesKey = (Instrument, [Label; 3]);
+
+/// The series under one route label.
+pub(crate) struct RouteSeries {
+    route: Route,
+    sinks: Arc<[Arc<dyn Sink>]>,
+    bound: Mutex<HashMap<SeriesKey, Vec<Series>>>,
+}
+
+impl RouteSeries {
+    fn measure<const N: usize>(&self, instrument: Instrument, labels: [Label; N], value: f64) {
+        let key = (
+            instrument,
+            std::array::from_fn(|index| labels.get(index).copied().unwrap_or(Label::None)),
+        );
+        let mut bound = self.bound.lock();
+        bound.entry(key).or_insert_with(|| self.bind(key)).iter().for_each(|series| series(value));
+    }
+
+    #[cold]
+    fn bind(&self, (instrument, labels): SeriesKey) -> Vec<Series> {
+        let address = Value::Text(self.route.host().unwrap_or(self.route.as_str()).into());
+        let mut pairs = match instrument {
+            Instrument::DnsDuration => vec![("dns.question.name", address)],
+            _ => [("server.address", address)]
+                .into_iter()
+                .chain(self.route.port().map(|port| ("server.port", Value::Number(port))))
+                .collect(),
+        };
+        pairs.extend(labels.into_iter().filter_map(Label::pair));
+        self.sinks.iter().map(|sink| sink.series(instrument, &pairs)).collect()
+    }
+
+    pub(crate) fn call_began(&self) {
+        self.measure(Instrument::ActiveRequests, [], 1.0);
+    }
+
+    pub(crate) fn call_event(&self, event: CallEvent) {
+        match event {
+            CallEvent::Queued => self.measure(Instrument::QueuedRequests, [], 1.0),
+            CallEvent::Dequeued => self.measure(Instrument::QueuedRequests, [], -1.0),
+            CallEvent::Retry { reason, .. } => {
+                self.measure(Instrument::Retries, [Label::Reason(reason)], 1.0)
+            }
+            CallEvent::StaleConnection => {}
+        }
+    }
+
+    pub(crate) fn call_ended(&self, method: &'static str, ending: Ending, report: &CallReport) {
+        self.measure(Instrument::ActiveRequests, [], -1.0);
+        let error = match (ending, report.status()) {
+            (Ending::Failed(kind), _) => Label::ErrorType(kind.as_str()),
+            (Ending::Cancelled, _) => Label::ErrorType("cancelled"),
+            (Ending::Answered, Some(status)) if status.as_u16() >= 400 => {
+                Label::ErrorStatus(status)
+            }
+            (Ending::Answered, _) => Label::None,
+        };
+        let labels =
+            [Label::Method(method), report.status().map_or(Label::None, Label::Status), error];
+        self.measure(
+            Instrument::RequestDuration,
+            labels,
+            report.total().unwrap_or_default().as_secs_f64(),
+        );
+        if let Some(time) = report.spent(Phase::Queue) {
+            self.measure(Instrument::TimeInQueue, [], time.as_secs_f64());
+        }
+        if ending.is_timeout() {
+            self.measure(Instrument::Expiries, [Label::Phase(report.phase())], 1.0);
+        }
+        if let Some(stop) = report.stop_reason().filter(|stop| *stop != StopReason::Final) {
+            self.measure(Instrument::RefusedRetries, [Label::Reason(stop.as_str())], 1.0);
+        }
+    }
+
+    pub(crate) fn limit_changed(&self, by: i64) {
+        if by != 0 {
+            self.measure(Instrument::Limit, [], by as f64);
+        }
+    }
+
+    pub(crate) fn socket_event(&self, event: SocketEvent) {
+        match event {
+            SocketEvent::Moved { from, to } => {
+                for ((status, protocol), change) in [(from, -1.0), (to, 1.0)] {
+                    let state = match status {
+                        SocketStatus::Active => Label::State("active"),
+                        SocketStatus::Idle => Label::State("idle"),
+                        SocketStatus::Untracked => Label::None,
+                        _ => continue,
+                    };
+                    self.measure(
+                        Instrument::OpenConnections,
+                        [state, Label::Protocol(protocol)],
+                        change,
+                    );
+                }
+            }
+            SocketEvent::Opened { dns, .. } => {
+                self.measure(Instrument::Dials, [Label::Outcome("ok")], 1.0);
+                dns.into_iter()
+                    .for_each(|time| self.measure(Instrument::DnsDuration, [], time.as_secs_f64()));
+            }
+            SocketEvent::DialFailed => {
+                self.measure(Instrument::Dials, [Label::Outcome("error")], 1.0)
+            }
+            SocketEvent::Closed { reason, lifetime } => {
+                self.measure(
+                    Instrument::ConnectionDuration,
+                    [Label::Reason(reason.as_str())],
+                    lifetime.as_secs_f64(),
+                );
+            }
+        }
+    }
+}

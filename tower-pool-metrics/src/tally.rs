@@ -1,0 +1,197 @@
+//! Counts and latencies that can be added up, over time and over routes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use http::Version;
+use tokio::time::Instant;
+use tower_outbound_core::internal::Ending;
+use tower_outbound_core::{CallReport, ErrorKind, Phase, StopReason};
+
+pub(crate) type ByLabel = BTreeMap<&'static str, u64>;
+
+pub(crate) fn bump(counts: &mut ByLabel, label: &'static str) {
+    *counts.entry(label).or_default() += 1;
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Counts {
+    pub(crate) calls: u64,
+    pub(crate) cancelled: u64,
+    pub(crate) reused: u64,
+    pub(crate) fresh: u64,
+    pub(crate) http1: u64,
+    pub(crate) http2: u64,
+    /// Calls that went through the retry layer.
+    pub(crate) retriable: u64,
+    pub(crate) stale: u64,
+    /// Timeouts of calls that spent most of their time waiting for the head.
+    pub(crate) head_timeouts: u64,
+    pub(crate) dials: u64,
+    pub(crate) dial_failures: u64,
+    pub(crate) errors: ByLabel,
+    pub(crate) rejections: ByLabel,
+    pub(crate) expiries: ByLabel,
+    pub(crate) retries: ByLabel,
+    pub(crate) refused_retries: ByLabel,
+    pub(crate) closes: ByLabel,
+}
+
+impl Counts {
+    pub(crate) fn add(&mut self, other: &Self) {
+        macro_rules! add {
+            ($($number:ident)*; $($map:ident)*) => {
+                // Destructured, so that a new field cannot be forgotten.
+                let Self { $($number,)* $($map,)* } = other;
+                $(self.$number += $number;)*
+                $($map.iter().for_each(|(label, count)| *self.$map.entry(label).or_default() += count);)*
+            };
+        }
+        add!(
+            calls cancelled reused fresh http1 http2 retriable stale head_timeouts dials dial_failures;
+            errors rejections expiries retries refused_retries closes
+        );
+    }
+}
+
+/// A distribution of durations, to within about 3%. Empty until first used.
+#[derive(Clone, Default)]
+pub(crate) struct Latency(Option<Box<Histogram<u32>>>);
+
+impl Latency {
+    #[inline]
+    pub(crate) fn record(&mut self, time: Duration) {
+        const DAY: u64 = 86_400_000_000;
+        let micros =
+            time.as_secs().saturating_mul(1_000_000).saturating_add(time.subsec_micros().into());
+        let histogram =
+            self.0.get_or_insert_with(|| Box::new(Histogram::new(1).expect("a valid precision")));
+        histogram.record(micros.min(DAY)).expect("the histogram grows as needed");
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        match (&mut self.0, &other.0) {
+            (Some(own), Some(other)) => own.add(&**other).expect("the histogram grows as needed"),
+            (own @ None, other) => own.clone_from(other),
+            (_, None) => {}
+        }
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.0.as_ref().map_or(0, |histogram| histogram.len())
+    }
+
+    pub(crate) fn quantile(&self, quantile: f64) -> Duration {
+        let middle = |it: &Histogram<u32>| it.median_equivalent(it.value_at_quantile(quantile));
+        Duration::from_micros(self.0.as_deref().map_or(0, middle))
+    }
+
+    /// The sum of the durations that are at least `floor`.
+    pub(crate) fn sum_from(&self, floor: Duration) -> Duration {
+        let Some(histogram) = &self.0 else { return Duration::ZERO };
+        (histogram.iter_recorded())
+            .map(|step| {
+                (
+                    Duration::from_micros(histogram.median_equivalent(step.value_iterated_to())),
+                    step.count_at_value(),
+                )
+            })
+            .filter(|(time, _)| *time >= floor)
+            .map(|(time, count)| time.saturating_mul(count))
+            .sum()
+    }
+
+    pub(crate) fn sum(&self) -> Duration {
+        self.sum_from(Duration::ZERO)
+    }
+}
+
+/// What happened within a stretch of time.
+#[derive(Clone, Default)]
+pub(crate) struct Tally {
+    pub(crate) counts: Counts,
+    pub(crate) total: Latency,
+    phases: [Latency; Phase::ALL.len()],
+    /// Of dials, whether or not a call waited for them.
+    pub(crate) lookups: Latency,
+    pub(crate) dial_times: Latency,
+    pub(crate) server: Latency,
+    pub(crate) peak_demand: u64,
+    pub(crate) arrivals: u64,
+    pub(crate) first_and_last_arrival: Option<(Instant, Instant)>,
+}
+
+impl Tally {
+    pub(crate) fn phase(&self, phase: Phase) -> &Latency {
+        &self.phases[phase as usize]
+    }
+
+    /// The wait for the head, whether or not the transport shows its connections.
+    pub(crate) fn head(&self) -> Latency {
+        let mut head = self.phase(Phase::Head).clone();
+        head.add(self.phase(Phase::Send));
+        head
+    }
+
+    #[inline]
+    pub(crate) fn arrive(&mut self, now: Instant, demand: usize) {
+        self.arrivals += 1;
+        self.peak_demand = self.peak_demand.max(demand as u64);
+        self.first_and_last_arrival.get_or_insert((now, now)).1 = now;
+    }
+
+    #[inline]
+    pub(crate) fn finish(&mut self, ending: Ending, report: &CallReport) {
+        let counts = &mut self.counts;
+        counts.calls += 1;
+        counts.reused += u64::from(report.reused() == Some(true));
+        counts.fresh += u64::from(report.reused() == Some(false));
+        counts.http2 += u64::from(report.version() == Some(Version::HTTP_2));
+        counts.http1 +=
+            u64::from(report.version().is_some_and(|version| version < Version::HTTP_2));
+        counts.retriable += u64::from(report.stop_reason().is_some());
+        if let Some(stop) = report.stop_reason().filter(|stop| *stop != StopReason::Final) {
+            bump(&mut counts.refused_retries, stop.as_str());
+        }
+        match ending {
+            Ending::Answered => {}
+            Ending::Cancelled => counts.cancelled += 1,
+            Ending::Failed(kind) => counts.fail(kind, report),
+        }
+        report.total().into_iter().for_each(|total| self.total.record(total));
+        report.server_time().into_iter().for_each(|time| self.server.record(time));
+        report.phases().for_each(|(phase, time)| self.phases[phase as usize].record(time));
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.counts.add(&other.counts);
+        self.total.add(&other.total);
+        self.phases.iter_mut().zip(&other.phases).for_each(|(own, other)| own.add(other));
+        self.lookups.add(&other.lookups);
+        self.dial_times.add(&other.dial_times);
+        self.server.add(&other.server);
+        self.peak_demand = self.peak_demand.max(other.peak_demand);
+        self.arrivals += other.arrivals;
+        let spans = self.first_and_last_arrival.into_iter().chain(other.first_and_last_arrival);
+        self.first_and_last_arrival = spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+    }
+}
+
+impl Counts {
+    #[cold]
+    fn fail(&mut self, kind: ErrorKind, report: &CallReport) {
+        bump(&mut self.errors, kind.as_str());
+        if kind.is_rejection() {
+            bump(&mut self.rejections, kind.as_str());
+        }
+        if kind.is_timeout() {
+            let phase = report.phase();
+            bump(&mut self.expiries, phase.as_str());
+            let mostly_there =
+                report.spent(phase).map(|time| time.saturating_mul(2)) >= report.total();
+            self.head_timeouts +=
+                u64::from(matches!(phase, Phase::Head | Phase::Send) && mostly_there);
+        }
+    }
+}

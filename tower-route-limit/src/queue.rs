@@ -1,0 +1,196 @@
+//! One lane of one route: taking a slot, waiting for one, and explaining a refusal.
+
+use std::fmt::Write;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::time::{Instant, Sleep};
+use tower_outbound_core::internal::{
+    Brief, Call, ExchangeEnd, RouteState, SlotLimit, SlotOwner, after,
+};
+use tower_outbound_core::{Error, ErrorKind, Route};
+
+use crate::Usage;
+use crate::config::QueueConfig;
+use crate::gate::{Entry, Gate, Turn};
+use crate::sockets::Ledger;
+
+pub(crate) struct Queue {
+    pub(crate) route: Route,
+    lane: (u8, Option<Arc<str>>),
+    pub(crate) config: QueueConfig,
+    gate: Arc<Gate>,
+    line: usize,
+    /// Copies of what the gate and the ledger know, for reading without their locks.
+    limit: AtomicUsize,
+    pub(crate) sockets: AtomicUsize,
+    pub(crate) speaks_http2: AtomicBool,
+    /// Tells this layer's queues from those of another limit layer in the same stack.
+    pub(crate) ledger_address: usize,
+}
+
+pub(crate) enum Admission {
+    Granted,
+    Queued(Arc<Queue>, usize),
+    Refused(Error),
+}
+
+impl Queue {
+    pub(crate) fn new(
+        route: Route,
+        lane: (u8, Option<Arc<str>>),
+        config: QueueConfig,
+        gate: Arc<Gate>,
+        ledger: &Ledger,
+    ) -> Self {
+        let (line, limit) = gate.add_line(&config);
+        Self {
+            route,
+            lane,
+            config,
+            gate,
+            line,
+            limit: AtomicUsize::new(limit),
+            sockets: AtomicUsize::new(0),
+            speaks_http2: AtomicBool::new(false),
+            ledger_address: std::ptr::from_ref(ledger).addr(),
+        }
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
+    }
+
+    /// `limit` is read under the gate's lock, so that of two changes the later one holds.
+    pub(crate) fn reconfigure(&self, limit: impl FnOnce() -> usize) {
+        self.gate.set_limit(self.line, limit, &self.limit);
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        Usage { sockets: self.sockets.load(Relaxed), ..self.gate.inspect(self.line).usage }
+    }
+
+    #[inline]
+    pub(crate) fn admit(self: Arc<Self>, call: &Call) -> Admission {
+        if self.config.adaptive.is_some() {
+            call.start_clock();
+        }
+        let entry = self.gate.enter(self.line, call);
+        let limit =
+            SlotLimit { lane: self.lane.0, limit: self.limit().try_into().unwrap_or(u32::MAX) };
+        match entry {
+            Entry::Holding(ticket) => {
+                call.hold_slot(self, ticket, limit, false);
+                Admission::Granted
+            }
+            Entry::Waiting(ticket) => {
+                call.hold_slot(self.clone(), ticket, limit, true);
+                Admission::Queued(self, ticket)
+            }
+            Entry::Refused(kind) => {
+                call.turn_away(limit);
+                Admission::Refused(self.error(call, kind))
+            }
+        }
+    }
+
+    /// How long `call` may wait, for a slot and a socket together.
+    pub(crate) fn patience(&self, call: &Call) -> Option<Duration> {
+        self.config
+            .queue_timeout
+            .into_iter()
+            .chain(call.rules().and_then(|rules| rules.queue))
+            .min()
+    }
+
+    /// Waits until `ticket` holds a slot. The call's record gives the ticket back in every case.
+    pub(crate) async fn wait(
+        &self,
+        ticket: usize,
+        call: &Call,
+        timeout: Option<Instant>,
+    ) -> Result<(), Error> {
+        let mut sleep = pin!(None::<Sleep>);
+        let mut now = None;
+        poll_fn(|cx| {
+            loop {
+                let shed_at = match self.gate.poll_turn(ticket, call, cx.waker()) {
+                    Turn::Granted => return Poll::Ready(Ok(())),
+                    Turn::Withdrawn => return Poll::Ready(Err(call.ended_error())),
+                    Turn::Waiting { shed_at } => shed_at,
+                };
+                let timeout = timeout.map(|at| (at, ErrorKind::QueueTimeout));
+                let ends = timeout.into_iter().chain(shed_at.map(|at| (at, ErrorKind::Shed)));
+                let Some((at, kind)) = ends.min() else { return Poll::Pending };
+                if now.is_some_and(|now| at <= now) {
+                    return Poll::Ready(Err(self.error(call, kind)));
+                }
+                if sleep.as_ref().as_pin_ref().is_none_or(|sleep| sleep.deadline() != at) {
+                    sleep.set(Some(tokio::time::sleep_until(at)));
+                }
+                std::task::ready!(sleep.as_mut().as_pin_mut().expect("just set").poll(cx));
+                // Ask once more: a slot may be free by now, or the estimate may have moved.
+                now = Some(Instant::now().max(at));
+            }
+        })
+        .await
+    }
+
+    pub(crate) fn timeout_from_now(&self, call: &Call) -> Option<Instant> {
+        self.patience(call).map(|patience| after(Instant::now(), patience))
+    }
+
+    #[cold]
+    fn error(&self, call: &Call, kind: ErrorKind) -> Error {
+        let error = call.error(kind).with_route(self.route.clone()).with_note(self.describe());
+        match self.patience(call) {
+            Some(patience) if kind == ErrorKind::QueueTimeout => error.with_timeout(patience),
+            _ => error,
+        }
+    }
+}
+
+impl SlotOwner for Queue {
+    #[inline]
+    fn release(&self, ticket: usize, end: &ExchangeEnd) {
+        self.gate.leave(ticket, end, &self.limit);
+    }
+
+    fn describe(&self) -> String {
+        let seen = self.gate.inspect(self.line);
+        let mut text = format!("{} of {} in use", seen.usage.in_use, seen.usage.limit);
+        if let Some(lane) = &self.lane.1 {
+            _ = write!(text, " in lane {lane}");
+        }
+        if let Some(total) = seen.full_total {
+            _ = write!(text, ", the total of {total} reached");
+        }
+        if seen.usage.waiting > 1 {
+            _ = write!(text, ", {} waiting", seen.usage.waiting);
+        }
+        if let Some(since) = seen.oldest_holders.iter().find_map(Call::unread_since) {
+            text.push_str(", an unread response holds a slot");
+            if let Some(since) = since {
+                _ = write!(text, " for {}", Brief(since.elapsed()));
+            }
+        }
+        text
+    }
+}
+
+impl RouteState for Queue {
+    fn is_forgettable(&self) -> bool {
+        self.config.adaptive.is_none() || !self.gate.adapted_lately(self.line)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.gate.remove_line(self.line);
+    }
+}

@@ -1,0 +1,147 @@
+//! The life of one socket: its idle timeout, its maximum age, and its place in the ledger.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::response::Parts;
+use tokio::time::Instant;
+use tower_outbound_core::internal::{
+    Alarm, AlarmGuard, Call, Mutex, Socket, SocketKeeper, after, set_alarm,
+};
+use tower_outbound_core::{CloseReason, Protocol};
+
+use super::{Ledger, keep_alive};
+use crate::queue::Queue;
+
+pub(super) struct Keeper {
+    pub(super) socket: Arc<Socket>,
+    pub(super) ledger: Arc<Ledger>,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// The queue whose limit the socket counts against.
+    queue: Arc<Queue>,
+    idle_timeout: Duration,
+    too_old_at: Option<Instant>,
+    alarm: Option<AlarmGuard>,
+    /// The alarm found the socket in use, so its idle time is checked when the call ends.
+    rang_in_use: bool,
+    gone: bool,
+}
+
+impl Keeper {
+    pub(super) fn attach(
+        socket: &Arc<Socket>,
+        ledger: &Arc<Ledger>,
+        queue: Arc<Queue>,
+    ) -> Arc<Self> {
+        let idle_timeout = queue.config.idle_timeout;
+        let state = State {
+            queue,
+            idle_timeout,
+            too_old_at: None,
+            alarm: None,
+            rang_in_use: false,
+            gone: false,
+        };
+        let keeper = Arc::new(Self {
+            socket: socket.clone(),
+            ledger: ledger.clone(),
+            state: Mutex::new(state),
+        });
+        socket.keep(keeper.clone());
+        keeper
+    }
+
+    pub(super) fn queue(&self) -> Arc<Queue> {
+        self.state.lock().queue.clone()
+    }
+
+    pub(super) fn charge_to(&self, queue: Arc<Queue>) {
+        self.state.lock().queue = queue;
+    }
+
+    /// Retires the socket if it is too old or has been idle too long, else sets the next alarm.
+    fn check(self: &Arc<Self>, now: Instant) {
+        let idle_since = self.socket.idle_since();
+        let mut state = self.state.lock();
+        let idle_at = after(idle_since.unwrap_or(now), state.idle_timeout);
+        let too_old = state.too_old_at.map(|at| (at, CloseReason::MaxAge));
+        let (at, reason) = too_old.into_iter().fold((idle_at, CloseReason::Idle), Ord::min);
+        state.rang_in_use = idle_since.is_none();
+        let previous = state.alarm.take();
+        if at > now && !state.gone {
+            state.alarm = set_alarm(at, self.clone());
+        }
+        drop(state);
+        drop(previous);
+        if at <= now {
+            self.socket.retire(reason);
+        }
+    }
+}
+
+impl Alarm for Keeper {
+    fn ring(self: Arc<Self>, now: Instant) {
+        self.check(now);
+    }
+}
+
+impl SocketKeeper for Keeper {
+    fn opened(self: Arc<Self>, now: Instant) {
+        let http2 = self.socket.status().1 == Protocol::Http2;
+        let mut state = self.state.lock();
+        state.queue.speaks_http2.store(http2, Relaxed);
+        // Sockets that were opened together should not all be replaced together.
+        let jittered = |age: Duration| age - (age / 5).mul_f64(fastrand::f64());
+        state.too_old_at = state.queue.config.max_age.map(|age| after(now, jittered(age)));
+        drop(state);
+        self.check(now);
+    }
+
+    fn taken(&self, call: &Call) {
+        self.ledger.taken(self, call);
+    }
+
+    fn answered(self: Arc<Self>, head: &Parts) {
+        let Some(safe) = keep_alive::safe_idle_time(&head.headers) else { return };
+        let mut state = self.state.lock();
+        let timeout = safe.min(state.queue.config.idle_timeout);
+        if std::mem::replace(&mut state.idle_timeout, timeout) > timeout {
+            drop(state);
+            self.check(Instant::now());
+        }
+    }
+
+    fn released(&self, now: Instant) {
+        let mut state = self.state.lock();
+        let overdue_after = std::mem::take(&mut state.rang_in_use).then_some(state.idle_timeout);
+        let over_limit =
+            (state.queue.sockets.load(Relaxed) > state.queue.limit()).then(|| state.queue.clone());
+        drop(state);
+        if overdue_after.is_some_and(|idle| {
+            self.socket.idle_since().is_some_and(|since| after(since, idle) <= now)
+        }) {
+            self.socket.retire(CloseReason::Idle);
+        }
+        if let Some(queue) = over_limit {
+            self.ledger.trim(&queue, Some(&self.socket));
+        }
+        self.ledger.released(self);
+    }
+
+    fn proved_stale(&self, socket: &Socket) {
+        self.ledger.retire_idle_siblings(&self.queue(), socket);
+    }
+
+    fn gone(&self) {
+        let mut state = self.state.lock();
+        state.gone = true;
+        let alarm = state.alarm.take();
+        drop(state);
+        drop(alarm);
+        self.ledger.remove(self);
+    }
+}
