@@ -66,7 +66,10 @@ impl Service<Uri> for Dialer {
         let counted = self.sockets.enter();
         Box::pin(async move {
             let io = upstream.connect().await?;
-            if !handshake.is_zero() {
+            // Like every real connector, it is never ready at the first poll.
+            if handshake.is_zero() {
+                tokio::task::yield_now().await;
+            } else {
                 tokio::time::sleep(handshake).await;
             }
             Ok(DialerIo { io: TokioIo::new(io), _counted: counted })

@@ -65,6 +65,21 @@ impl<B> RequestExt for Request<B> {
     }
 }
 
+/// A header value made from `sample` by random edits, for property tests of parsers.
+pub fn garble(rng: &mut fastrand::Rng, sample: &str) -> String {
+    let mut text = sample.as_bytes().to_vec();
+    for _ in 0..rng.usize(1..6) {
+        let at = rng.usize(..=text.len());
+        match rng.u8(..4) {
+            0 => text.insert(at, rng.u8(b' '..=b'~')),
+            1 => text.insert(at, rng.u8(b'0'..=b'9')),
+            2 => drop(text.drain(at..rng.usize(at..=text.len()))),
+            _ => drop(text.drain(..at)),
+        }
+    }
+    String::from_utf8(text).expect("ASCII")
+}
+
 /// The builder of hyper-util's client, with its defaults.
 pub fn hyper_builder() -> Builder {
     Client::builder(TokioExecutor::new())

@@ -13,13 +13,20 @@ static IDENTITY: LazyLock<CertifiedKey<KeyPair>> = LazyLock::new(|| {
         .expect("valid names")
 });
 
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
 fn protocols(alpn: &[&str]) -> Vec<Vec<u8>> {
     alpn.iter().map(|protocol| protocol.as_bytes().to_vec()).collect()
 }
 
 pub(crate) fn acceptor(alpn: &[&str]) -> TlsAcceptor {
     let key = PrivatePkcs8KeyDer::from(IDENTITY.signing_key.serialize_der());
-    let builder = ServerConfig::builder().with_no_client_auth();
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("TLS 1.3")
+        .with_no_client_auth();
     let mut config = builder
         .with_single_cert(vec![IDENTITY.cert.der().clone()], key.into())
         .expect("a matching key");
@@ -28,7 +35,11 @@ pub(crate) fn acceptor(alpn: &[&str]) -> TlsAcceptor {
 }
 
 fn config_with(roots: RootCertStore) -> ClientConfig {
-    let mut config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let mut config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("TLS 1.3")
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     config.alpn_protocols = protocols(&["h2", "http/1.1"]);
     config
 }

@@ -7,7 +7,7 @@
 //! ```
 //! use tower_outbound_core::Route;
 //!
-//! let route: Route = "HTTPS://user:secret@API.test/orders?id=7".parse()?;
+//! let route: Route = "HTTPS://user:secret@API.test".parse()?;
 //! assert_eq!(route.as_str(), "https://api.test:443");
 //! # Ok::<(), tower_outbound_core::InvalidSetting>(())
 //! ```

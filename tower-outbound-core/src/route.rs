@@ -188,13 +188,17 @@ impl fmt::Debug for Route {
 impl FromStr for Route {
     type Err = InvalidSetting;
 
-    /// Reads an origin such as `https://api.test`. A bare host is refused: it would match no call.
+    /// Reads an origin such as `https://api.test`. A bare host or a path is refused, since it would
+    /// not match the calls that were meant.
     fn from_str(text: &str) -> Result<Self, InvalidSetting> {
         let invalid = |problem: String| {
             InvalidSetting::new("route", format!("{problem}; write it like https://api.test:8443"))
         };
         let uri = text.trim().parse::<Uri>().map_err(|error| invalid(error.to_string()))?;
         match (uri.scheme(), uri.host()) {
+            (Some(_), Some(host)) if uri.path() != "/" => {
+                Err(invalid(format!("that of `{host}` has a path, which only a lane can match")))
+            }
             (Some(_), Some(_)) => Ok(Self::from_uri(&uri)),
             (None, Some(host)) => Err(invalid(format!("`{host}` has no scheme"))),
             (_, None) => Err(invalid("it has no host".into())),

@@ -37,7 +37,8 @@ impl Lease {
         if matches!(state.status, SocketStatus::Idle | SocketStatus::Untracked) {
             state.set_status(SocketStatus::Active);
         }
-        let exclusive = others == 0 || state.protocol == Protocol::Http1;
+        let exclusive = (others == 0 || state.protocol == Protocol::Http1)
+            && state.status != SocketStatus::Closed;
         drop(state);
         if exclusive {
             socket.tell_keepers(|keeper| keeper.taken(call));
@@ -86,7 +87,12 @@ impl Drop for Lease {
                 socket.task.wake();
             }
         }
+        let closed = state.status == SocketStatus::Closed;
         drop(state);
-        socket.tell_keepers(|keeper| keeper.released(now));
+        if !closed {
+            socket.tell_keepers(|keeper| keeper.released(now));
+        } else if others == 0 {
+            socket.forget_keepers();
+        }
     }
 }

@@ -223,16 +223,18 @@ impl Socket {
         state.move_to(status, protocol);
         drop(state);
         if upgraded {
-            self.dismiss_keepers();
+            self.tell_keepers(|keeper| keeper.gone());
+            self.forget_keepers();
         } else {
             self.tell_keepers(|keeper| keeper.clone().answered(head));
         }
     }
 
-    fn dismiss_keepers(&self) {
+    /// Keepers hold this socket in turn, so they must be let go of.
+    fn forget_keepers(&self) {
         let keepers =
             std::mem::take(&mut *self.keepers.write().unwrap_or_else(PoisonError::into_inner));
-        keepers.iter().for_each(|keeper| keeper.gone());
+        drop(keepers);
     }
 
     fn open(&self, http2: bool, dial: Duration, dns: Option<Duration>) {
@@ -253,8 +255,10 @@ impl Socket {
 
     /// The dial ended without a socket, or the socket was dropped.
     fn close(&self, unasked: CloseReason) {
+        let keepers = self.keepers.read().unwrap_or_else(PoisonError::into_inner).clone();
         let mut state = self.state.lock();
         state.set_status(SocketStatus::Closed);
+        let leased = self.leases.load(Relaxed) > 0;
         if let Some(opened) = state.opened {
             let reason = state.close_reason.unwrap_or(unasked);
             state.emit(SocketEvent::Closed { reason, lifetime: opened.elapsed() });
@@ -264,7 +268,11 @@ impl Socket {
         drop(state);
         drop(references);
         self.task.take();
-        self.dismiss_keepers();
+        keepers.iter().for_each(|keeper| keeper.gone());
+        // A call that still has a lease may yet report that the socket was stale.
+        if !leased {
+            self.forget_keepers();
+        }
     }
 
     #[inline]

@@ -56,6 +56,29 @@ fn count(queue: &Queue) -> usize {
     queue.sockets.load(Relaxed)
 }
 
+/// A socket that a waiting dial might close.
+struct Candidate<'a> {
+    socket: &'a Socket,
+    idle: Duration,
+    queue: &'a Queue,
+    /// The [share](Books::share) of that queue.
+    share: usize,
+}
+
+impl Waiter {
+    /// Whether this dial, whose queue has `share`, deserves the place of `other`.
+    fn outranks(&self, share: usize, other: &Candidate<'_>, now: Instant) -> bool {
+        let same_queue = ptr::eq(&*self.queue, other.queue);
+        if !same_queue && count(&self.queue) >= self.queue.limit() {
+            false
+        } else if other.socket.shares_pool_with(&self.keeper.socket) {
+            other.socket.is_retiring() || (other.idle >= HANDOVER && now >= self.since + HANDOVER)
+        } else {
+            same_queue || share == 0 || other.share > share + 1 || other.idle >= SPARE_AFTER
+        }
+    }
+}
+
 impl Books {
     fn of(&self, queue: &Queue) -> &[Arc<Keeper>] {
         self.places.get(&address(queue)).map_or(&[], Vec::as_slice)
@@ -114,20 +137,18 @@ impl Books {
             self.insert(&waiter.queue, waiter.keeper);
             waiter.waker.into_iter().for_each(Waker::wake);
         }
+        self.waiters
+            .iter_mut()
+            .filter(|waiter| !was_not_owed(waiter))
+            .for_each(|waiter| waiter.victim = None);
     }
 
-    /// Whether `waiter` deserves the place of `other`, which has been idle for `idle`.
-    fn outranks(&self, waiter: &Waiter, other: &Keeper, idle: Duration, now: Instant) -> bool {
-        let (own, theirs) = (&waiter.queue, other.queue());
-        let route_is_full = count(own) >= own.limit();
-        if Arc::ptr_eq(own, &theirs) || other.socket.shares_pool_with(&waiter.keeper.socket) {
-            let unusable = !other.socket.shares_pool_with(&waiter.keeper.socket)
-                || other.socket.is_retiring()
-                || (idle >= HANDOVER && now >= waiter.since + HANDOVER);
-            return unusable && (Arc::ptr_eq(own, &theirs) || !route_is_full);
-        }
-        !route_is_full
-            && (count(own) == 0 || count(&theirs) > count(own) + 1 || idle >= SPARE_AFTER)
+    /// How many sockets `queue` will have once the evictions under way are done.
+    fn share(&self, queue: &Queue) -> usize {
+        let staying = self.of(queue).iter().filter(|keeper| !keeper.socket.is_retiring());
+        let owed =
+            self.waiters.iter().filter(|it| it.victim.is_some() && ptr::eq(&*it.queue, queue));
+        staying.count() + owed.count()
     }
 
     fn needs_victim(&self, waiter: &Waiter) -> bool {
@@ -152,21 +173,38 @@ impl Books {
         if !self.needs_victim(waiter) {
             return;
         }
+        let own = self.places.get(&address(&waiter.queue));
         let route_is_full = count(&waiter.queue) >= waiter.queue.limit();
-        let own = route_is_full.then(|| self.of(&waiter.queue)).into_iter().flatten();
-        let any = (!route_is_full).then(|| self.places.values().flatten()).into_iter().flatten();
-        let victim = (own.chain(any))
-            .filter_map(|other| {
-                Some((now.saturating_duration_since(other.socket.idle_since()?), other))
-            })
-            .filter(|(idle, other)| {
-                self.outranks(waiter, other, *idle, now) && !self.is_claimed(other)
-            })
-            .max_by_key(|(idle, other)| (other.socket.is_retiring(), *idle));
-        if let Some((_, victim)) = victim {
-            victim.socket.retire(CloseReason::Evicted);
-            self.waiters[index].victim = Some(victim.clone());
+        let others = (!route_is_full).then(|| self.places.values()).into_iter().flatten();
+        let (share, mut best) = (self.share(&waiter.queue), None);
+        for keepers in own.filter(|_| route_is_full).into_iter().chain(others) {
+            let mut owner = None;
+            for keeper in keepers {
+                let Some(since) = keeper.socket.idle_since() else { continue };
+                let (queue, theirs) = owner.get_or_insert_with(|| {
+                    let queue = keeper.queue();
+                    let share = self.share(&queue);
+                    (queue, share)
+                });
+                let idle = now.saturating_duration_since(since);
+                let rank = (keeper.socket.is_retiring(), idle);
+                let other = Candidate { socket: &keeper.socket, idle, queue, share: *theirs };
+                if best.is_none_or(|(best, _)| rank > best)
+                    && waiter.outranks(share, &other, now)
+                    && !self.is_claimed(keeper)
+                {
+                    best = Some((rank, keeper));
+                }
+            }
         }
+        if let Some((_, victim)) = best {
+            self.claim(index, victim.clone());
+        }
+    }
+
+    fn claim(&mut self, index: usize, victim: Arc<Keeper>) {
+        victim.socket.retire(CloseReason::Evicted);
+        self.waiters[index].victim = Some(victim);
     }
 }
 
@@ -257,23 +295,26 @@ impl Ledger {
         if !self.has_waiters.load(Relaxed) || keeper.socket.is_retiring() {
             return;
         }
-        let (mut books, now) = (self.books.lock(), Instant::now());
-        let owed = (books.waiters.iter().enumerate())
-            .filter(|(_, waiter)| !waiter.keeper.socket.shares_pool_with(&keeper.socket))
-            .filter(|(_, waiter)| {
-                waiter
-                    .victim
-                    .as_ref()
-                    .is_none_or(|victim| victim.socket.status().0 == SocketStatus::Closed)
+        let mut books = self.books.lock();
+        let poorest = (books.waiters.iter().enumerate())
+            .filter(|(_, it)| {
+                it.victim.is_none() && !it.keeper.socket.shares_pool_with(&keeper.socket)
             })
-            .filter(|(_, waiter)| {
-                books.needs_victim(waiter) && books.outranks(waiter, keeper, Duration::ZERO, now)
-            })
-            .min_by_key(|(_, waiter)| count(&waiter.queue));
-        let victim = books.of(&keeper.queue()).iter().find(|other| ptr::eq(&***other, keeper));
-        if let (Some((index, _)), Some(victim)) = (owed, victim.cloned()) {
-            victim.socket.retire(CloseReason::Evicted);
-            books.waiters[index].victim = Some(victim);
+            .filter(|(_, waiter)| books.needs_victim(waiter))
+            .min_by_key(|(_, it)| (count(&it.queue) >= it.queue.limit(), count(&it.queue)));
+        let Some((index, waiter)) = poorest else { return };
+        let queue = keeper.queue();
+        let other = Candidate {
+            socket: &keeper.socket,
+            idle: Duration::ZERO,
+            queue: &queue,
+            share: books.share(&queue),
+        };
+        if waiter.outranks(books.share(&waiter.queue), &other, Instant::now())
+            && let Some(victim) =
+                books.of(&queue).iter().find(|it| ptr::eq(&***it, keeper)).cloned()
+        {
+            books.claim(index, victim);
         }
     }
 

@@ -1,0 +1,37 @@
+//! Overload, hedging and the adaptive limit, in virtual time with fixed seeds.
+//!
+//! Exits with a failure if a target is missed.
+
+mod adaptive;
+mod hedging;
+mod overload;
+mod world;
+
+use std::process::ExitCode;
+
+/// Counts the targets that were missed.
+#[derive(Default)]
+struct Targets {
+    missed: usize,
+}
+
+impl Targets {
+    fn check(&mut self, target: &str, met: bool) {
+        println!("  {}: {target}", benches::verdict(met));
+        self.missed += usize::from(!met);
+    }
+}
+
+fn main() -> ExitCode {
+    let mut targets = Targets::default();
+    if benches::wanted("overload") {
+        overload::run(&mut targets);
+    }
+    if benches::wanted("hedging") {
+        hedging::run(&mut targets);
+    }
+    if benches::wanted("adaptive") {
+        adaptive::run(&mut targets);
+    }
+    if targets.missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

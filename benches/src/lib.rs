@@ -1,0 +1,7 @@
+//! What the benchmarks share: the peers, an in-memory upstream, and an interleaved race.
+
+pub mod memory;
+pub mod peers;
+mod race;
+
+pub use race::{Contestant, Race, verdict, wanted};

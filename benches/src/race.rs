@@ -1,0 +1,127 @@
+use std::fmt;
+use std::hint::black_box;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{BoxFuture, poll_fn};
+use http::Response;
+use http_body::Body;
+use http_body_util::BodyExt;
+use tokio::runtime::{Builder, Runtime};
+use tower::Service;
+
+/// Something that makes calls.
+pub struct Contestant(Box<dyn Fn(usize) -> BoxFuture<'static, ()>>);
+
+impl Contestant {
+    /// `run` makes the given number of calls, one after another.
+    pub fn new<F: Future<Output = ()> + Send + 'static>(
+        run: impl Fn(usize) -> F + 'static,
+    ) -> Self {
+        Self(Box::new(move |calls| Box::pin(run(calls))))
+    }
+
+    /// Calls `service` with `request(index)`, and reads each response to its end.
+    pub fn of<S, R, B>(service: S, request: impl Fn(usize) -> R + Clone + Send + 'static) -> Self
+    where
+        S: Service<R, Response = Response<B>, Error: fmt::Debug, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+        B: Body<Error: fmt::Debug> + Send,
+    {
+        Self::new(move |calls| {
+            let (mut service, request) = (service.clone(), request.clone());
+            async move {
+                for index in 0..calls {
+                    poll_fn(|cx| service.poll_ready(cx)).await.expect("ready");
+                    let call = service.call(request(index));
+                    let body = call.await.expect("a response").into_body();
+                    let mut body = pin!(body);
+                    while body
+                        .frame()
+                        .await
+                        .map(|frame| drop(black_box(frame.expect("a frame"))))
+                        .is_some()
+                    {}
+                }
+            }
+        })
+    }
+
+    /// Allocations for each call, once warm.
+    pub fn allocations(&self) -> f64 {
+        const CALLS: usize = 1000;
+        let runtime = Builder::new_current_thread().enable_all().build().expect("a runtime");
+        runtime.block_on(self.0(CALLS));
+        allocation_counter::measure(|| runtime.block_on(self.0(CALLS))).count_total as f64
+            / CALLS as f64
+    }
+}
+
+impl fmt::Debug for Contestant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Contestant")
+    }
+}
+
+/// Runs contestants in turn, many times over, so that the machine's moods hit them all alike.
+#[derive(Debug)]
+pub struct Race {
+    /// The runtime that the calls run on.
+    pub runtime: Runtime,
+}
+
+impl Race {
+    /// On a runtime with `threads` workers.
+    pub fn new(threads: usize) -> Self {
+        Self {
+            runtime: Builder::new_multi_thread()
+                .worker_threads(threads)
+                .enable_all()
+                .build()
+                .expect("a runtime"),
+        }
+    }
+
+    /// For each contestant, the median nanoseconds in which each of `tasks` tasks makes one call.
+    pub fn run<const N: usize>(
+        &self,
+        contestants: [&Contestant; N],
+        tasks: usize,
+        calls: usize,
+        rounds: usize,
+    ) -> [f64; N] {
+        let mut times = [const { Vec::new() }; N];
+        for round in 0..=rounds {
+            for index in (0..N).map(|index| (index + round) % N) {
+                let time = self.time(contestants[index], tasks, calls);
+                times[index].extend((round > 0).then_some(time));
+            }
+        }
+        times.map(|mut times| {
+            times.sort();
+            times[times.len() / 2].as_nanos() as f64 / calls as f64
+        })
+    }
+
+    fn time(&self, contestant: &Contestant, tasks: usize, calls: usize) -> Duration {
+        let work: Vec<_> = (0..tasks).map(|_| contestant.0(calls)).collect();
+        let began = Instant::now();
+        let running: Vec<_> = work.into_iter().map(|work| self.runtime.spawn(work)).collect();
+        self.runtime.block_on(futures_util::future::try_join_all(running)).expect("no panic");
+        began.elapsed()
+    }
+}
+
+/// The word for a target.
+pub fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "MISSED" }
+}
+
+/// Whether the command line asks for `section`. With no names, it asks for all.
+pub fn wanted(section: &str) -> bool {
+    let mut names =
+        std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).peekable();
+    names.peek().is_none() || names.any(|name| name == section)
+}
