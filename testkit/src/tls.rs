@@ -60,8 +60,3 @@ pub fn distrustful_config() -> ClientConfig {
 pub fn connector<C>(connector: C) -> HttpsConnector<C> {
     (connector, client_config()).into()
 }
-
-/// The certificate and its key, in PEM.
-pub fn pem() -> (String, String) {
-    (IDENTITY.cert.pem(), IDENTITY.signing_key.serialize_pem())
-}

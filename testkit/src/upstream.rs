@@ -148,6 +148,16 @@ impl Upstream {
         Self { scheme: "https", ..self }
     }
 
+    /// Passes each connection through `wrap`, below any TLS set up so far.
+    pub fn map_io(
+        mut self,
+        wrap: impl Fn(usize, Box<dyn Io>) -> Box<dyn Io> + Send + Sync + 'static,
+    ) -> Self {
+        let serve = self.server.serve;
+        self.server.serve = Arc::new(move |connection, io| serve(connection, wrap(connection, io)));
+        self
+    }
+
     /// Accepts connections on a free loopback port.
     pub async fn listen(self) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");

@@ -12,7 +12,7 @@ use tower_outbound_core::InvalidSetting;
 use tower_outbound_core::internal::{Ending, ExchangeEnd, after, nonzero, or_panic};
 
 /// How far latency may rise over the baseline before the limit falls.
-const TOLERANCE: f64 = 1.3;
+const TOLERANCE: f64 = 1.15;
 const MIN_WINDOW: f64 = 32.0;
 /// A few overload answers are normal for many upstreams.
 const TOLERATED_DROPS: f64 = 0.1;
@@ -76,18 +76,18 @@ impl Window {
         self.sum / self.samples.max(1.0)
     }
 
-    /// Twice the standard error of the mean.
-    fn margin(&self) -> f64 {
-        let samples = self.samples.max(1.0);
-        2.0 * ((self.sum_of_squares / samples - self.mean().powi(2)).max(0.0) / samples).sqrt()
+    fn variance(&self) -> f64 {
+        (self.sum_of_squares / self.samples.max(1.0) - self.mean().powi(2)).max(0.0)
     }
 }
 
 pub(crate) struct Controller {
     bounds: Adaptive,
     limit: f64,
-    /// The latency with no queue at the upstream, in seconds.
-    baseline: Option<f64>,
+    /// The mean latency with no queue at the upstream, in seconds, and of how many calls.
+    baseline: Option<(f64, f64)>,
+    /// Of single latencies. Smoothed, since one window may have missed the slow calls.
+    variance: f64,
     window: Window,
     /// Calls that end before this were sent under a higher limit.
     settles_at: Option<Instant>,
@@ -103,6 +103,7 @@ impl Controller {
             bounds,
             limit: limit.clamp(bounds.min, bounds.max) as f64,
             baseline: None,
+            variance: 0.0,
             window: Window::default(),
             settles_at: None,
             worst: None,
@@ -135,12 +136,12 @@ impl Controller {
             _ if end.ending.is_timeout() || end.ending == Ending::Cancelled => {
                 // A call that had spent its time in our queue says nothing about the upstream.
                 let held = now.saturating_duration_since(end.sent_at?).as_secs_f64();
-                if self.baseline.is_some_and(|baseline| held < baseline) {
+                if self.baseline.is_some_and(|(baseline, _)| held < baseline) {
                     return None;
                 }
                 (
                     Some(held),
-                    end.ending.is_timeout() && self.baseline.is_none_or(|b| held > 2.0 * b),
+                    end.ending.is_timeout() && self.baseline.is_none_or(|(b, _)| held > 2.0 * b),
                 )
             }
             _ => return None,
@@ -176,24 +177,29 @@ impl Controller {
             return in_flight * (1.0 - drops).max(0.5);
         }
 
-        let (mean, margin) = (window.mean(), window.margin());
-        let mut baseline =
-            self.baseline.map_or(mean + margin, |baseline| baseline.min(mean + margin));
+        let (mean, samples) = (window.mean(), window.samples.max(1.0));
+        self.variance = window.variance().max(0.9 * self.variance + 0.1 * window.variance());
+        let error = |samples: f64| (self.variance / samples).sqrt();
+        let at_most = |(mean, samples): (f64, f64)| mean + 3.0 * error(samples);
         // Latency that stays up when concurrency falls is not a queue: the work has become slower.
         let (worst_in_flight, worst_mean) = self.worst.unwrap_or((in_flight, mean));
-        if (in_flight < 0.6 * worst_in_flight && mean > 0.85 * worst_mean)
-            || self.limit() == self.bounds.min
-        {
-            baseline = mean + margin;
-        }
-        self.baseline = Some(baseline);
+        let slower = (in_flight < 0.6 * worst_in_flight && mean > 0.85 * worst_mean)
+            || self.limit() == self.bounds.min;
+        let known =
+            self.baseline.filter(|known| !slower && at_most(*known) <= at_most((mean, samples)));
+        let baseline = at_most(*self.baseline.insert(known.unwrap_or((mean, samples))));
 
-        let gradient = (TOLERANCE * baseline / (mean - margin).max(f64::MIN_POSITIVE)).max(0.5);
+        let gradient =
+            (TOLERANCE * baseline / (mean - error(samples)).max(f64::MIN_POSITIVE)).max(0.5);
         let headroom = self.limit.sqrt();
+        // A limit that is not being used has neither caused the latency nor been shown to be safe.
+        if in_flight * 2.0 < self.limit {
+            (self.congested_windows, self.worst) = (0, None);
+            return self.limit;
+        }
         if gradient >= 1.0 || mean == 0.0 {
             self.worst = None;
-            // A limit that is not being used has not been shown to be safe.
-            return if in_flight * 2.0 >= self.limit { self.limit + headroom } else { self.limit };
+            return self.limit + headroom;
         }
         self.worst = Some(if mean > 1.15 * worst_mean {
             (in_flight, mean)

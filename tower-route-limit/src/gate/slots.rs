@@ -189,9 +189,9 @@ impl Slots {
         if line.waiters.len() >= line.max_queue || call.is_hedge() {
             return Entry::Refused(ErrorKind::QueueFull);
         }
-        if let (Some(shedder), Some(_)) = (&mut line.shedder, call.budget()) {
+        if let (Some(shedder), Some(budget)) = (&mut line.shedder, call.budget()) {
             let now = Instant::now();
-            shedder.saturated(now);
+            shedder.saturated(now, budget.head_by.length);
             if line.shed_at(call).is_some_and(|at| at <= now) {
                 return Entry::Refused(ErrorKind::Shed);
             }
@@ -276,10 +276,13 @@ impl Slots {
         let id = ticket.line;
         let line = &mut self.lines[id];
         if let Status::Holding { claimed, .. } = ticket.status {
-            if claimed && end.now.is_some() {
+            if let (true, Some(now)) = (claimed, end.now) {
                 let budget = ticket.call.budget();
                 if let (Some(shedder), Some(budget)) = (&mut line.shedder, budget) {
                     shedder.record(end, budget);
+                    if line.waiters.len() > 0 {
+                        shedder.still_saturated(now);
+                    }
                 }
                 if let Some(new) = line.adaptive.as_mut().and_then(|it| it.record(end, line.in_use))
                 {
@@ -288,9 +291,6 @@ impl Slots {
                 }
             }
             line.in_use -= 1;
-            if let (Some(shedder), 0) = (&mut line.shedder, line.waiters.len()) {
-                shedder.relieved();
-            }
             self.holders.remove(&mut self.tickets, key);
         } else {
             self.dequeue(id, key, Status::Holding { claimed: false, reads_ahead: false });
