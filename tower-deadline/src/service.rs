@@ -61,7 +61,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
         call.enforce(budget);
         let forward =
             if expired { leg.reject_expired(now) } else { leg.forward(&mut self.inner, request) };
-        ResponseFuture { forward, seeks_scope: scope.is_none() }
+        ResponseFuture { forward, polled: false }
     }
 }
 
@@ -71,8 +71,7 @@ pin_project! {
     pub struct ResponseFuture<F> {
         #[pin]
         forward: Forward<F>,
-        // Behind a `Buffer`, `call` runs in the worker, and only `poll` in the caller's scope.
-        seeks_scope: bool,
+        polled: bool,
     }
 }
 
@@ -87,8 +86,11 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        if std::mem::take(this.seeks_scope)
+        // The first poll may be in a scope that `call` was not in, as it is behind a `Buffer`.
+        if !std::mem::replace(this.polled, true)
             && let Some(deadline) = Deadline::current()
+            && let Some(budget) = this.forward.call().budget()
+            && budget.end_by.is_none_or(|known| deadline.instant() < known.at)
         {
             this.forward.call().tighten(deadline.expiry(Instant::now()));
         }

@@ -24,6 +24,8 @@ pub(crate) struct Attempts<S> {
     tally: Tally,
     /// The verdict on the first answer, so that a user's classifier is asked only once.
     reason: Option<&'static str>,
+    /// From an answer that lost a race, and still binds the next attempt.
+    pub(crate) pushback: Option<Box<Pushback>>,
     shared: Arc<Shared<S>>,
 }
 
@@ -46,7 +48,15 @@ impl<S: HttpService> Attempts<S> {
             || eligibility == Eligibility::Forbidden
             || (config.strict && !eligibility.is_eligible());
         let replay = (!once).then(|| Replay::of(request, config.replay_buffer));
-        Self { route, eligibility, replay, tally: Tally::default(), reason: None, shared }
+        Self {
+            route,
+            eligibility,
+            replay,
+            tally: Tally::default(),
+            reason: None,
+            pushback: None,
+            shared,
+        }
     }
 
     /// The first attempt shares the call's record, unless it could expire or lose a race alone.
@@ -72,6 +82,8 @@ impl<S: HttpService> Attempts<S> {
     #[inline]
     fn buffers_response(&self, call: &Call) -> bool {
         self.route.config.response_buffer > 0 && self.eligibility.is_eligible() && !call.is_grpc()
+            // A stream has no deadline after its head, so nothing would end the wait for it.
+            && call.budget().is_none_or(|budget| budget.end_by == Some(budget.head_by))
     }
 
     pub(crate) async fn begin_with(mut self, call: Call, first: Forward<S::Future>) -> Answer {
@@ -126,9 +138,8 @@ impl<S: HttpService> Attempts<S> {
             eligibility: self.eligibility,
             delivery: call.report().delivery(),
             pool_mishap: answer.as_ref().is_err_and(|error| error.is_pool_mishap()),
-            pushback: answer
-                .as_ref()
-                .map_or(Pushback::None, |it| Pushback::of(it.headers(), call.is_grpc())),
+            pushback: Pushback::of(answer, call.is_grpc())
+                .max(self.pushback.take().map_or(Pushback::None, |it| *it)),
             time_left: time_left(call),
             jitter: fastrand::f64(),
         };

@@ -13,6 +13,7 @@ use tower_outbound_core::{Delivery, HttpService, InvalidSetting, Phase};
 
 use crate::attempts::{Attempts, time_left};
 use crate::eligibility::Eligibility;
+use crate::pushback::Pushback;
 
 /// A percentile of fewer calls than this says little about the tail.
 const MIN_SAMPLES: usize = 32;
@@ -166,6 +167,7 @@ impl<S: HttpService> Attempts<S> {
         let (judged, hedge_won) = if matches!(judged, (Ok(_), None)) {
             (judged, hedge_won)
         } else {
+            self.pushback = Some(Box::new(Pushback::of(&judged.0, call.is_grpc())));
             drop(judged);
             let answer = if hedge_won { first.await } else { second.await };
             (self.judge(call, answer), !hedge_won)

@@ -5,8 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
 use http::header::{DATE, RETRY_AFTER};
+use tower_outbound_core::internal::Answer;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Ordered from the most lenient to the strictest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pushback {
     None,
     /// `Retry-After`
@@ -17,7 +19,8 @@ pub(crate) enum Pushback {
 }
 
 impl Pushback {
-    pub(crate) fn of(headers: &HeaderMap, grpc: bool) -> Self {
+    pub(crate) fn of(answer: &Answer, grpc: bool) -> Self {
+        let Ok(headers) = answer.as_ref().map(http::Response::headers) else { return Self::None };
         if let Some(value) = headers.get("grpc-retry-pushback-ms").filter(|_| grpc) {
             let millis = value.to_str().ok().and_then(|text| text.trim().parse().ok());
             return millis

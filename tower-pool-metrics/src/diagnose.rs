@@ -121,7 +121,7 @@ fn budget_exhausted(view: &View) -> Verdict {
 }
 
 fn starvation(view: &View) -> Verdict {
-    if view.limits.len() != 1 || !queue_hurts(view) {
+    if view.limits.lanes() != 1 || !queue_hurts(view) {
         return None;
     }
     let head = view.recent.head();

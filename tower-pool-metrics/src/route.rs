@@ -9,8 +9,7 @@ use http::Method;
 use slab::Slab;
 use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Call, CallEvent, CallObserver, Ending, Mutex, RouteState, SlotLimit, SocketEvent,
-    SocketObserver, after,
+    Call, CallEvent, CallObserver, Ending, Mutex, RouteState, SocketEvent, SocketObserver, after,
 };
 use tower_outbound_core::{CallReport, Route};
 
@@ -18,7 +17,7 @@ use crate::export::{RouteSeries, method_label};
 use crate::registry::Overflow;
 use crate::span::CallSpan;
 use crate::tally::{Counts, Tally, bump};
-use crate::view::{SocketGauges, View};
+use crate::view::{Limits, SocketGauges, View};
 
 /// Storage for more calls than this is given back once none is live.
 const KEPT_CAPACITY: usize = 256;
@@ -36,8 +35,7 @@ struct Figures {
     live: Slab<Live>,
     waiting: u64,
     sockets: SocketGauges,
-    /// The limit of each lane, as its latest call met it.
-    limits: Vec<u32>,
+    limits: Limits,
     /// Each covers half a window. What leaves `previous` is added to `older`.
     current: Tally,
     previous: Tally,
@@ -49,16 +47,6 @@ struct Live {
     call: Call,
     method: &'static str,
     span: CallSpan,
-}
-
-/// Sets a lane's limit, and returns by how much the route's has changed.
-#[inline]
-pub(crate) fn set_limit(limits: &mut Vec<u32>, met: SlotLimit) -> i64 {
-    let lane = usize::from(met.lane);
-    if limits.len() <= lane {
-        limits.resize(lane + 1, 0);
-    }
-    i64::from(met.limit) - i64::from(mem::replace(&mut limits[lane], met.limit))
 }
 
 impl Figures {
@@ -177,7 +165,7 @@ impl CallObserver for RouteStats {
             figures.live = Slab::new();
         }
         figures.tally_at(now, self.half_window).finish(ending, report);
-        let limit_change = report.slot_limit().map_or(0, |met| set_limit(&mut figures.limits, met));
+        let limit_change = figures.limits.note(report, live.call.started());
         drop(figures);
         live.span.finish(ending, report);
         if let Some(series) = &self.series {
@@ -230,7 +218,7 @@ impl Drop for RouteStats {
     fn drop(&mut self) {
         let figures = self.figures.lock();
         if let Some(series) = &self.series {
-            series.limit_changed(-figures.limits.iter().copied().map(i64::from).sum::<i64>());
+            series.limit_changed(-(figures.limits.sum() as i64));
         }
         if let Some(overflow) = &self.overflow {
             overflow.other.figures.lock().older.add(&figures.all_counts());

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tower_outbound_core::internal::{Call, SocketStatus};
-use tower_outbound_core::{Phase, Protocol, Route};
+use tower_outbound_core::{CallReport, Phase, Protocol, Route};
 
-use crate::route::set_limit;
 use crate::tally::{Counts, Tally};
 
 /// How many sockets have each status, for HTTP/1.1 and for HTTP/2.
@@ -36,6 +35,35 @@ impl SocketGauges {
     }
 }
 
+/// The limit of each lane, as the latest call met it, and when that call began.
+#[derive(Clone, Default)]
+pub(crate) struct Limits(Vec<(u32, Option<Instant>)>);
+
+impl Limits {
+    /// Returns by how much the sum has changed.
+    #[inline]
+    pub(crate) fn note(&mut self, report: &CallReport, began: Option<Instant>) -> i64 {
+        let Some(met) = report.slot_limit() else { return 0 };
+        let lane = usize::from(met.lane);
+        if self.0.len() <= lane {
+            self.0.resize(lane + 1, (0, None));
+        }
+        let (before, since) = self.0[lane];
+        if since <= began {
+            self.0[lane] = (met.limit, began);
+        }
+        i64::from(self.0[lane].0) - i64::from(before)
+    }
+
+    pub(crate) fn lanes(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn sum(&self) -> u64 {
+        self.0.iter().map(|(limit, _)| u64::from(*limit)).sum()
+    }
+}
+
 pub(crate) struct View {
     pub(crate) route: Route,
     /// Since the start.
@@ -43,7 +71,7 @@ pub(crate) struct View {
     pub(crate) recent: Tally,
     pub(crate) live: u64,
     pub(crate) waiting: u64,
-    pub(crate) limits: Vec<u32>,
+    pub(crate) limits: Limits,
     pub(crate) sockets: Option<SocketGauges>,
     /// For each response that nobody is reading, since how long.
     pub(crate) unread_for: Vec<Duration>,
@@ -54,9 +82,7 @@ pub(crate) struct View {
 impl View {
     pub(crate) fn look_at(&mut self, call: &Call, now: Instant) {
         let report = call.report();
-        if let Some(met) = report.slot_limit() {
-            set_limit(&mut self.limits, met);
-        }
+        self.limits.note(&report, call.started());
         if let Some(Some(since)) = call.unread_since() {
             self.unread_for.push(now.saturating_duration_since(since));
         }
@@ -67,7 +93,7 @@ impl View {
     }
 
     pub(crate) fn limit(&self) -> Option<u64> {
-        (!self.limits.is_empty()).then(|| self.limits.iter().copied().map(u64::from).sum())
+        (self.limits.lanes() > 0).then(|| self.limits.sum())
     }
 
     pub(crate) fn has_seen_traffic(&self) -> bool {
@@ -83,7 +109,7 @@ impl View {
             recent: Tally::default(),
             live: 0,
             waiting: 0,
-            limits: Vec::new(),
+            limits: Limits::default(),
             sockets: None,
             unread_for: Vec::new(),
             running_for: Vec::new(),
@@ -93,7 +119,7 @@ impl View {
             total.recent.add(&view.recent);
             total.live += view.live;
             total.waiting += view.waiting;
-            total.limits.extend(&view.limits);
+            total.limits.0.extend(&view.limits.0);
             total.unread_for.extend(&view.unread_for);
             view.sockets
                 .iter()

@@ -107,3 +107,18 @@ async fn inbound_headers_are_capped_and_malformed_ones_fall_back() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_put_around_a_call_already_made_covers_its_body_too() {
+    let (mut service, mut inner) = mocked(DeadlineLayer::new(ms(200)));
+    let began = Instant::now();
+    let narrowed = async {
+        Deadline::after(secs(1)).scope(service.call(get(API).with(Timeout::head_only()))).await
+    };
+    let (_open, body) = testkit::streaming();
+    let (response, _) = tokio::join!(Deadline::after(secs(9)).scope(narrowed), async {
+        inner.next().await.reply(testkit::Reply::ok().body(body))
+    });
+    testkit::read(response.unwrap()).await.unwrap_err();
+    assert_eq!(began.elapsed(), secs(1));
+}

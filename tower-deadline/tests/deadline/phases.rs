@@ -219,3 +219,21 @@ fn a_layer_is_built_outside_a_runtime_and_used_from_several() {
     drop(first);
     assert!(second.block_on(moved).unwrap_err().is_timeout());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_http2_connection_that_never_answers_is_left_under_overlapping_calls() {
+    let upstream = Upstream::raw(|connection, io| async move {
+        let frames = testkit::frames::Frames::accept(io).await;
+        if connection == 0 {
+            std::future::pending::<()>().await;
+        }
+        frames.serve(|| ()).await;
+    });
+    let layer = DeadlineLayer::new(ms(200));
+    let mut client = layer.layer(h2_client(layer.connector_layer().layer(Dialer::new(&upstream))));
+    for _ in 0..10 {
+        tokio::spawn(client.call(get(API)));
+        sleep(ms(50)).await;
+    }
+    client.call(get(API)).await.unwrap();
+}

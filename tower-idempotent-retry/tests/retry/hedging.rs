@@ -93,3 +93,15 @@ async fn a_percentile_is_learned_from_the_route() {
     }
     assert_eq!((times[0], times[100], upstream.count()), (secs(1), ms(20 + 10), 102));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_pushback_of_an_answer_that_lost_still_binds() {
+    let upstream = Upstream::new(|seen| match seen.index {
+        0 => Reply::close().after(ms(100)),
+        1 => Reply::status(429).header("retry-after", "20"),
+        _ => Reply::ok(),
+    });
+    let began = Instant::now();
+    client(&hedging(Hedge::after(ms(50))), &upstream).call(get(API)).await.unwrap();
+    assert_eq!(began.elapsed(), ms(20_100));
+}

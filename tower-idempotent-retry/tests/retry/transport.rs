@@ -223,3 +223,18 @@ async fn a_failing_request_body_gets_one_attempt_even_if_its_error_is_a_connect_
         assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
     }
 }
+
+#[tokio::test]
+async fn a_body_that_hyper_does_not_read_is_no_proof() {
+    use testkit::RequestExt;
+    let (dead, _reserved) = closed_port();
+    let upstream =
+        Upstream::new(move |_| Reply::status(303).header("location", &dead)).listen().await;
+    let empty_stream =
+        request("POST", upstream.url("/"), streaming().1).header("content-length", "0");
+    let error = layer()
+        .layer(FollowRedirect::new(hyper_client(HttpConnector::new())))
+        .call(empty_stream)
+        .await;
+    assert_eq!((error.unwrap_err().delivery(), upstream.count()), (Delivery::PossiblyProcessed, 1));
+}

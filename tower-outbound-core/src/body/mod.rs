@@ -19,16 +19,22 @@ use crate::{BoxError, HttpBody};
 
 pub(crate) type BoxBody = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
 
-/// Boxes `body`, unless it has already ended.
+/// Boxes `body`, unless it has already ended. Longer frames than `largest_frame` are sliced.
 #[inline]
-pub(crate) fn erase(body: impl HttpBody) -> Option<BoxBody> {
-    if body.is_end_stream() { None } else { Some(Box::pin(Erased { body })) }
+pub(crate) fn erase(body: impl HttpBody, largest_frame: usize) -> Option<BoxBody> {
+    if body.is_end_stream() {
+        None
+    } else {
+        Some(Box::pin(Erased { body, largest_frame, rest: None }))
+    }
 }
 
 pin_project! {
     struct Erased<B> {
         #[pin]
         body: B,
+        largest_frame: usize,
+        rest: Option<Bytes>,
     }
 }
 
@@ -40,17 +46,37 @@ impl<B: HttpBody> Body for Erased<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let this = self.project();
+        let rest = this.rest.take();
+        let mut slice = |mut data: Bytes| {
+            *this.rest =
+                (data.len() > *this.largest_frame).then(|| data.split_off(*this.largest_frame));
+            data
+        };
+        if let Some(rest) = rest {
+            return Poll::Ready(Some(Ok(Frame::data(slice(rest)))));
+        }
         // `copy_to_bytes` does not copy what is `Bytes` already.
-        (self.project().body.poll_frame(cx))
-            .map_ok(|frame| frame.map_data(|mut data| data.copy_to_bytes(data.remaining())))
+        (this.body.poll_frame(cx))
+            .map_ok(|frame| frame.map_data(|mut data| slice(data.copy_to_bytes(data.remaining()))))
             .map_err(Into::into)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.rest.is_none() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        with_extra(self.body.size_hint(), self.rest.as_ref().map_or(0, Bytes::len))
     }
+}
+
+/// `hint`, for a body that has `extra` bytes in front.
+pub(crate) fn with_extra(hint: SizeHint, extra: usize) -> SizeHint {
+    let mut sum = SizeHint::new();
+    sum.set_lower(hint.lower().saturating_add(extra as u64));
+    if let Some(upper) = hint.upper() {
+        sum.set_upper(upper.saturating_add(extra as u64));
+    }
+    sum
 }

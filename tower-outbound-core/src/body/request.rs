@@ -11,9 +11,13 @@ use crate::call::Call;
 use crate::service::downcast;
 use crate::{CallReport, Error, ErrorKind, HttpBody, Route};
 
+/// hyper takes a frame of any size at once, so larger ones are sliced: otherwise an upload would
+/// seem to have ended before it had begun.
+const LARGEST_FRAME: usize = 256 * 1024;
+
 /// The request body that every layer hands to its inner service, whatever body it was given.
 ///
-/// It carries the call's record from layer to layer and tells when the upload has ended. Frames,
+/// It carries the call's record from layer to layer and tells when the upload has ended. Data,
 /// trailers and size hints pass through. It is `Send`, `Sync` and `Unpin`, and empty by default.
 #[derive(Default)]
 pub struct RequestBody {
@@ -37,7 +41,7 @@ impl RequestBody {
 
     #[inline]
     pub(crate) fn wrap(body: impl HttpBody) -> Self {
-        let source = erase(body)
+        let source = erase(body, LARGEST_FRAME)
             .map(|body| Source { hint: body.size_hint(), body: SyncWrapper::new(Some(body)) });
         Self { source, call: None }
     }
@@ -98,7 +102,9 @@ impl Body for RequestBody {
             Poll::Ready(Some(Err(error))) => {
                 *slot = None;
                 let error = match error.downcast::<Error>() {
-                    Ok(ours) if ours.kind() == ErrorKind::RequestBody => *ours,
+                    Ok(ours) if ours.kind() == ErrorKind::RequestBody => {
+                        ours.with_route(this.error().route().clone())
+                    }
                     Ok(other_call) => this.error().with_cause(std::sync::Arc::new(*other_call)),
                     Err(foreign) => this.error().with_cause(foreign.into()),
                 };

@@ -44,6 +44,18 @@ impl Call {
         child
     }
 
+    /// What a new call takes from this one, whose inner service is making it.
+    pub(super) fn bequeath(&self) -> Option<Box<Inherited>> {
+        // After the original request, it may be a copy from a layer that resends.
+        let mut state = self.0.state.lock();
+        if self.0.innermost.load(Relaxed) == super::SEALED || state.report.delivery.is_unprocessed()
+        {
+            state.earlier = state.earlier.max(Delivery::PossiblyProcessed);
+        }
+        let budget = self.budget()?.clone();
+        Some(Box::new(Inherited { budget: Some(budget), ..Inherited::default() }))
+    }
+
     /// Notes that the retry layer is in the stack.
     #[inline]
     pub fn set_retrying(&self) {
@@ -72,7 +84,7 @@ impl Call {
         (report.status, report.version, report.reused, report.dial) = (None, None, None, None);
         // The answer to the next attempt is a new response, with the whole budget for its head.
         state.response = super::Stage::Awaited;
-        if let Some(budget) = self.0.budget.get() {
+        if let Some(budget) = self.own_budget() {
             self.expire_by(&mut state, budget.head_by, crate::ErrorKind::DeadlineExceeded);
         }
     }
@@ -81,6 +93,8 @@ impl Call {
     pub(crate) fn open_attempt(&self, request: &mut Request<RequestBody>) -> Self {
         let child = self.open_child(request, Role::Retry);
         let mut state = self.0.state.lock();
+        // The body is the child's now, and reports its end there.
+        state.uploading = false;
         if state.report.phase == Phase::Backoff {
             state.report.attempts += 1;
         }

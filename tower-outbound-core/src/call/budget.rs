@@ -86,7 +86,12 @@ impl Call {
     /// The time that this call has, its own or inherited.
     #[inline]
     pub fn budget(&self) -> Option<&Budget> {
-        self.0.budget.get().or_else(|| self.0.inherited.as_ref()?.budget.as_ref())
+        self.own_budget().or_else(|| self.0.inherited.as_ref()?.budget.as_ref())
+    }
+
+    #[inline]
+    pub(super) fn own_budget(&self) -> Option<&Budget> {
+        self.0.tightened.get().map(|budget| &**budget).or(self.0.budget.get())
     }
 
     /// The caps on its phases.
@@ -105,6 +110,10 @@ impl Call {
 
     /// Adds a deadline that was learned only after the call was made.
     pub fn tighten(&self, expiry: Expiry) {
+        let Some(budget) = self.own_budget() else { return };
+        let (head_by, end_by) =
+            (budget.head_by.min(expiry), Expiry::earliest(budget.end_by, Some(expiry)));
+        self.0.tightened.get_or_init(|| Box::new(Budget { head_by, end_by, ..budget.clone() }));
         self.expire_by(&mut self.0.state.lock(), expiry, ErrorKind::DeadlineExceeded);
     }
 
@@ -174,7 +183,7 @@ impl Call {
     /// Switches from the deadline of the head to that of the body.
     #[inline]
     pub(super) fn expire_body(&self, state: &mut State) {
-        let own = self.0.budget.get();
+        let own = self.own_budget();
         if let Some(budget) = own.filter(|budget| budget.end_by != Some(budget.head_by))
             && state.expiry.is_some_and(|(expiry, _)| expiry == budget.head_by)
         {

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{Call, Ending, Stage, State};
 use crate::alarm::set_alarm;
-use crate::body::{BoxBody, Fill};
+use crate::body::{BoxBody, Fill, with_extra};
 use crate::sync::MutexGuard;
 use crate::{BoxError, Delivery, Error, Phase, ResponseBody, transport};
 
@@ -204,24 +204,19 @@ impl Call {
 
     pub(crate) fn download_size_hint(&self) -> SizeHint {
         let download = self.0.download.lock();
-        let mut hint = SizeHint::new();
         // A body that will fail must not promise a length.
         if self.is_over() || download.ahead.as_ref().is_some_and(|ahead| ahead.error.is_some()) {
-            return hint;
+            return SizeHint::new();
         }
         let ahead = download.ahead.as_ref();
-        let buffered = ahead.map_or(0, |ahead| ahead.buffered()) as u64;
+        let buffered = ahead.map_or(0, |ahead| ahead.buffered());
         let rest = match &download.body {
             Some(body) => body.size_hint(),
             // An exact length would make a server that forwards this body leave out the trailers.
             None if ahead.is_some_and(|ahead| ahead.trailers.is_some()) => SizeHint::new(),
             None => SizeHint::with_exact(0),
         };
-        hint.set_lower(rest.lower().saturating_add(buffered));
-        if let Some(upper) = rest.upper() {
-            hint.set_upper(upper.saturating_add(buffered));
-        }
-        hint
+        with_extra(rest, buffered)
     }
 
     /// Drops the transport's body, if it is of `generation`. Says whether it was.

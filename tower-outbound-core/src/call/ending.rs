@@ -53,6 +53,9 @@ impl Call {
             _ if ending.is_timeout() || cut => Parting::Abandoned,
             Ending::Cancelled if unanswered => Parting::Abandoned,
             Ending::Answered if stage == Stage::Streaming => Parting::Unread,
+            _ if state.report.status.is_some_and(|status| !status.is_success()) => {
+                Parting::Declined
+            }
             _ => Parting::Clean,
         };
         let lease = state.lease.take().map(|lease| (lease, parting));

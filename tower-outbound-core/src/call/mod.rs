@@ -22,8 +22,9 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use http::Request;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::{HeaderValue, Method, Request, Version};
+use http_body::Body;
 use tokio::time::Instant;
 
 pub use budget::{Announce, Budget, Expiry, Rules};
@@ -64,6 +65,8 @@ struct Record {
     started: Option<Instant>,
     inherited: Option<Box<Inherited>>,
     budget: OnceLock<Budget>,
+    /// Takes the place of `budget` if a sooner deadline is learned after the call was made.
+    tightened: OnceLock<Box<Budget>>,
     observer: OnceLock<Observer>,
     innermost: AtomicU8,
     timed: AtomicBool,
@@ -71,6 +74,7 @@ struct Record {
     expects_sockets: AtomicBool,
     hedge: AtomicBool,
     checked_out: AtomicBool,
+    on_new_socket: AtomicBool,
     upload_polled: AtomicBool,
     upload_cut: AtomicBool,
     alarm_lost: AtomicBool,
@@ -141,10 +145,20 @@ impl State {
 
 fn is_grpc(request: &Request<RequestBody>) -> bool {
     const GRPC: &[u8] = b"application/grpc";
-    request.method() == http::Method::POST
+    request.method() == Method::POST
         && (request.headers().get(CONTENT_TYPE))
             .and_then(|value| value.as_bytes().trim_ascii_start().get(..GRPC.len()))
             .is_some_and(|prefix| prefix.eq_ignore_ascii_case(GRPC))
+}
+
+/// hyper sends some requests without reading their body, whose being unread then proves nothing.
+fn must_be_read(request: &Request<RequestBody>) -> bool {
+    let is_zero =
+        |length: &HeaderValue| length.as_bytes().trim_ascii().iter().all(|it| *it == b'0');
+    !matches!(*request.method(), Method::GET | Method::HEAD | Method::CONNECT)
+        && request.version() >= Version::HTTP_11
+        && request.body().size_hint().upper() != Some(0)
+        && !request.headers().get(CONTENT_LENGTH).is_some_and(is_zero)
 }
 
 impl Call {
@@ -158,10 +172,7 @@ impl Call {
             }
             Some(parent) => (parent.clone().nest(request, role), true),
             None => {
-                let inherited = Self::with_current(|outer, _| outer.budget().cloned()).flatten();
-                let inherited = inherited.map(|budget| {
-                    Box::new(Inherited { budget: Some(budget), ..Default::default() })
-                });
+                let inherited = Self::with_current(|outer, _| outer.bequeath()).flatten();
                 (Self::open(request, role, inherited, false), true)
             }
         }
@@ -183,13 +194,14 @@ impl Call {
             || role <= Role::Deadline
             || inherited.as_ref().is_some_and(|i| i.budget.is_some());
         let started = timed.then(Instant::now);
-        let has_upload = !http_body::Body::is_end_stream(request.body());
+        let has_upload = !request.body().is_end_stream();
         let call = Self(Arc::new(Record {
             route: Route::from_uri(request.uri()),
             grpc: is_grpc(request),
             started,
             inherited,
             budget: OnceLock::new(),
+            tightened: OnceLock::new(),
             observer: OnceLock::new(),
             innermost: AtomicU8::new(role as u8),
             timed: AtomicBool::new(timed),
@@ -197,6 +209,7 @@ impl Call {
             expects_sockets: AtomicBool::new(false),
             hedge: AtomicBool::new(false),
             checked_out: AtomicBool::new(false),
+            on_new_socket: AtomicBool::new(false),
             upload_polled: AtomicBool::new(false),
             upload_cut: AtomicBool::new(false),
             alarm_lost: AtomicBool::new(false),
@@ -208,7 +221,7 @@ impl Call {
                 to_head: None,
                 earlier: Delivery::NeverSent,
                 response: Stage::Awaited,
-                has_upload,
+                has_upload: has_upload && must_be_read(request),
                 uploading: has_upload,
                 consumed: false,
                 queued: false,

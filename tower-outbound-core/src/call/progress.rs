@@ -141,6 +141,7 @@ impl Call {
     /// Notes that the transport took `socket` for this call. May be repeated.
     pub(crate) fn checked_out(&self, socket: &Arc<Socket>) {
         self.0.checked_out.store(true, Relaxed);
+        self.0.on_new_socket.store(socket.needs_checkout(), Relaxed);
         let mut state = self.0.state.lock();
         if state.child.is_some() || state.response != Stage::Awaited {
             return;
@@ -164,11 +165,19 @@ impl Call {
         drop(state);
     }
 
-    /// The socket that carries the exchange, and whether it is the only one that was involved.
+    /// The socket that carries the exchange.
+    pub(crate) fn socket(&self) -> Option<Arc<Socket>> {
+        Some(self.0.state.lock().lease.as_ref()?.socket().clone())
+    }
+
+    /// That socket, if no call has yet given it the means to leave the pool.
     #[inline]
-    pub(crate) fn socket(&self) -> Option<(Arc<Socket>, bool)> {
-        let state = self.0.state.lock();
-        Some((state.lease.as_ref()?.socket().clone(), !state.changed_socket))
+    pub(crate) fn new_socket(&self) -> Option<Arc<Socket>> {
+        self.0.on_new_socket.load(Relaxed).then(|| self.socket()).flatten()
+    }
+
+    pub(crate) fn changed_socket(&self) -> bool {
+        self.0.state.lock().changed_socket
     }
 
     /// Settles the delivery of a send that ended without a response, by what `judge` makes of the

@@ -161,7 +161,7 @@ impl Leg {
         if let Some(sending) = &mut self.sending {
             sending.answered(&self.call, &mut head);
         }
-        let body = self.call.answer(&head, erase(body));
+        let body = self.call.answer(&head, erase(body, usize::MAX));
         Response::from_parts(head, body)
     }
 

@@ -2,6 +2,7 @@
 
 use std::any::TypeId;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use http::Request;
@@ -9,6 +10,7 @@ use http::response::Parts;
 use tokio::time::{Instant, Sleep};
 
 use crate::call::{Call, Expiry};
+use crate::socket::Socket;
 use crate::transport::{self, Checkout, Transport};
 use crate::{BoxError, Error, ErrorKind, HttpService, RequestBody, ResponseBody};
 
@@ -17,6 +19,8 @@ pub(super) struct Sending {
     /// `None` if the inner service is another of our layers.
     transport: Option<Transport>,
     checkout: Option<Checkout>,
+    new_socket: Option<Arc<Socket>>,
+    connected: bool,
     polled: bool,
     cap: Option<Pin<Box<Sleep>>>,
 }
@@ -24,7 +28,14 @@ pub(super) struct Sending {
 impl Sending {
     #[inline]
     pub(super) fn prepare<S: HttpService>(call: &Call, request: &mut Request<RequestBody>) -> Self {
-        let mut sending = Self { transport: None, checkout: None, polled: false, cap: None };
+        let mut sending = Self {
+            transport: None,
+            checkout: None,
+            new_socket: None,
+            connected: false,
+            polled: false,
+            cap: None,
+        };
         if TypeId::of::<S::Body>() != TypeId::of::<ResponseBody>() {
             let transport = Transport::of::<S::Future>();
             sending.transport = Some(transport);
@@ -46,9 +57,13 @@ impl Sending {
     /// Notes what the poll that just ended did about a connection.
     #[inline]
     pub(super) fn after_poll(&mut self, call: &Call) {
-        let Some(checkout) = self.checkout.as_ref().filter(|_| !call.is_checked_out()) else {
+        let Some(checkout) = self.checkout.as_ref().filter(|_| !self.connected) else { return };
+        if call.is_checked_out() {
+            self.connected = true;
+            // Remembered now, since an expiry takes the socket from the record.
+            self.new_socket = call.new_socket();
             return;
-        };
+        }
         let first = !std::mem::replace(&mut self.polled, true);
         if checkout.has_happened() {
             call.checked_out_unknown(first);
@@ -86,27 +101,28 @@ impl Sending {
     /// Shows the response head to the socket that carried it.
     #[inline]
     pub(super) fn answered(&mut self, call: &Call, head: &mut Parts) {
-        if call.is_checked_out()
-            && let Some(socket) = self.hand_over_checkout(call)
-        {
-            transport::remove_probe(&mut head.extensions);
-            socket.answered(head);
+        if call.is_checked_out() {
+            self.hand_over_checkout(call);
+            transport::take_socket(&mut head.extensions)
+                .into_iter()
+                .for_each(|socket| socket.answered(head));
         }
     }
 
-    /// Gives the socket the means to take itself out of the pool.
-    fn hand_over_checkout(&mut self, call: &Call) -> Option<std::sync::Arc<crate::socket::Socket>> {
-        let (socket, only_socket) = call.socket()?;
-        if let Some(checkout) = self.checkout.take().filter(|_| only_socket) {
+    /// Gives a socket that still lacks it the means to take itself out of the pool.
+    #[inline]
+    fn hand_over_checkout(&mut self, call: &Call) {
+        if let Some(socket) = self.new_socket.take().filter(|_| !call.changed_socket())
+            && let Some(checkout) = self.checkout.take()
+        {
             socket.offer_checkout(checkout);
         }
-        Some(socket)
     }
 
     pub(super) fn failed(&mut self, call: &Call, cause: BoxError) -> Error {
-        let socket = self.hand_over_checkout(call);
+        self.hand_over_checkout(call);
         let transport = self.transport.unwrap_or(Transport::Unknown);
-        transport::send_error(call, transport, socket.as_deref(), cause)
+        transport::send_error(call, transport, call.socket().as_deref(), cause)
     }
 
     pub(super) fn abandoned(&mut self, call: &Call) {

@@ -101,11 +101,11 @@ pub trait SocketObserver: Send + Sync {
 /// Decides how long one socket may stay. Called with nothing locked.
 pub trait SocketKeeper: Send + Sync {
     /// The dial succeeded.
-    fn opened(self: Arc<Self>, now: Instant);
+    fn opened(&self, now: Instant);
     /// `call` took the socket, which was unused until then.
     fn taken(&self, call: &Call);
     /// A response head arrived.
-    fn answered(self: Arc<Self>, head: &Parts);
+    fn answered(&self, head: &Parts);
     /// A call is done with the socket. Another may have it already.
     fn released(&self, now: Instant);
     /// The socket failed a call in the way of one that died in the pool.

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
+use tokio::time::Instant;
 
 use super::{CloseReason, Protocol, Socket, SocketStatus};
 use crate::transport;
@@ -26,13 +27,14 @@ pub struct SocketIo<T> {
 pub(super) struct Watch {
     socket: Arc<Socket>,
     shut: bool,
+    blocked: bool,
     /// Safe code cannot see how much a read returned, so a close that follows one is the peer's.
     peer_spoke_last: bool,
 }
 
 impl Watch {
     pub(super) fn new(socket: Arc<Socket>) -> Self {
-        Self { socket, shut: false, peer_spoke_last: false }
+        Self { socket, shut: false, blocked: false, peer_spoke_last: false }
     }
 
     /// Carries out a request to close. Only the connection's task gets here, and a call takes its
@@ -45,9 +47,21 @@ impl Watch {
         self.shut
     }
 
+    /// Fails a blocked write on a socket that is to close: its peer may never read again.
+    #[inline]
+    fn note_blocked(&mut self, blocked: bool) -> io::Result<()> {
+        if std::mem::replace(&mut self.blocked, blocked) != blocked {
+            self.socket.state.lock().blocked_since = blocked.then(Instant::now);
+            if !blocked && self.socket.is_retiring() {
+                self.socket.task.wake();
+            }
+        }
+        if blocked && self.is_shut() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
+    }
+
     #[inline]
     fn before_write(&mut self, start: &[u8]) -> io::Result<()> {
-        if self.is_shut() {
+        if self.shut {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         let socket = &self.socket;
@@ -61,13 +75,18 @@ impl Watch {
             }
         }
         // A request line with no lease comes from a caller that shares the pool but not our layers.
-        if socket.leases.load(Relaxed) == 0 && start.first().is_some_and(u8::is_ascii_uppercase) {
+        if socket.leases.load(Relaxed) == 0 && is_request_line(start) {
             let mut state = socket.state.lock();
             state.foreign_use |=
                 (state.status, state.protocol) == (SocketStatus::Idle, Protocol::Http1);
         }
         Ok(())
     }
+}
+
+fn is_request_line(start: &[u8]) -> bool {
+    let line = start.split(|byte| *byte == b'\r').next().unwrap_or_default();
+    line.ends_with(b" HTTP/1.1") || line.ends_with(b" HTTP/1.0")
 }
 
 impl Drop for Watch {
@@ -129,11 +148,7 @@ impl<T: Write + Unpin> Write for SocketIo<T> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { io, watch } = self.get_mut();
-        if let Some(watch) = watch {
-            watch.before_write(buf)?;
-        }
-        Pin::new(io).poll_write(cx, buf)
+        self.get_mut().write(buf, |io| io.poll_write(cx, buf))
     }
 
     fn poll_write_vectored(
@@ -141,11 +156,8 @@ impl<T: Write + Unpin> Write for SocketIo<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { io, watch } = self.get_mut();
-        if let Some(watch) = watch {
-            watch.before_write(bufs.first().map_or(&[], |buf| buf))?;
-        }
-        Pin::new(io).poll_write_vectored(cx, bufs)
+        self.get_mut()
+            .write(bufs.first().map_or(&[], |buf| buf), |io| io.poll_write_vectored(cx, bufs))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -162,16 +174,28 @@ impl<T: Write + Unpin> Write for SocketIo<T> {
 }
 
 impl<T: Unpin> SocketIo<T> {
-    /// A socket that we have shut does not wait for a peer that has stopped reading.
+    #[inline]
+    fn write(
+        &mut self,
+        start: &[u8],
+        poll: impl FnOnce(Pin<&mut T>) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let Some(watch) = &mut self.watch else { return poll(Pin::new(&mut self.io)) };
+        watch.before_write(start)?;
+        let written = poll(Pin::new(&mut self.io));
+        watch.note_blocked(written.is_pending())?;
+        written
+    }
+
+    #[inline]
     fn finish_writing(
         &mut self,
         poll: impl FnOnce(Pin<&mut T>) -> Poll<io::Result<()>>,
     ) -> Poll<io::Result<()>> {
-        match poll(Pin::new(&mut self.io)) {
-            Poll::Pending if self.watch.as_mut().is_some_and(Watch::is_shut) => {
-                Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()))
-            }
-            other => other,
+        let finished = poll(Pin::new(&mut self.io));
+        if let Some(watch) = &mut self.watch {
+            watch.note_blocked(finished.is_pending())?;
         }
+        finished
     }
 }

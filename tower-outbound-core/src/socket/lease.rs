@@ -12,6 +12,8 @@ use crate::call::Call;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Parting {
     Clean,
+    /// The response was no success, so the server may not read the rest of the request.
+    Declined,
     /// The response was dropped part-way.
     Unread,
     /// The exchange was cut short.
@@ -23,6 +25,7 @@ pub(crate) enum Parting {
 /// Marks a socket as in use until dropped.
 pub(crate) struct Lease {
     socket: Arc<Socket>,
+    key: usize,
     last_read: u64,
     parting: Parting,
     ended_at: Option<Instant>,
@@ -31,7 +34,7 @@ pub(crate) struct Lease {
 impl Lease {
     pub(crate) fn new(socket: &Arc<Socket>, call: &Call) -> Self {
         let mut state = socket.state.lock();
-        let others = socket.leases.load(Relaxed);
+        let (others, key) = (socket.leases.load(Relaxed), state.users.insert(call.clone()));
         socket.leases.store(others + 1, Relaxed);
         (state.tracked, state.foreign_use) = (true, false);
         if matches!(state.status, SocketStatus::Idle | SocketStatus::Untracked) {
@@ -44,7 +47,7 @@ impl Lease {
             socket.tell_keepers(|keeper| keeper.taken(call));
         }
         let last_read = socket.last_read.load(Relaxed);
-        Self { socket: socket.clone(), last_read, parting: Parting::Clean, ended_at: None }
+        Self { socket: socket.clone(), key, last_read, parting: Parting::Clean, ended_at: None }
     }
 
     pub(crate) fn socket(&self) -> &Arc<Socket> {
@@ -65,7 +68,7 @@ impl Drop for Lease {
         let socket = &*self.socket;
         let now = self.ended_at.unwrap_or_else(Instant::now);
         let mut state = socket.state.lock();
-        let others = socket.leases.load(Relaxed) - 1;
+        let (others, user) = (socket.leases.load(Relaxed) - 1, state.users.remove(self.key));
         socket.leases.store(others, Relaxed);
         match (state.protocol, self.parting) {
             // With another lease, hyper has finished this exchange and reused the socket.
@@ -76,6 +79,11 @@ impl Drop for Lease {
                 if socket.last_read.load(Relaxed) == self.last_read =>
             {
                 socket.retire_locked(&mut state, CloseReason::Silent);
+            }
+            (Protocol::Http1, Parting::Declined)
+                if others == 0 && state.blocked_since.is_some() =>
+            {
+                socket.retire_locked(&mut state, CloseReason::Abandoned);
             }
             (Protocol::Http1, Parting::Unread) => socket.left_unread.store(true, Relaxed),
             _ => {}
@@ -88,7 +96,7 @@ impl Drop for Lease {
             }
         }
         let closed = state.status == SocketStatus::Closed;
-        drop(state);
+        drop((state, user));
         if !closed {
             socket.tell_keepers(|keeper| keeper.released(now));
         } else if others == 0 {

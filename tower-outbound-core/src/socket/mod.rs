@@ -16,6 +16,7 @@ use std::time::Duration;
 use atomic_waker::AtomicWaker;
 use http::response::Parts;
 use http::{StatusCode, Uri, Version};
+use slab::Slab;
 use tokio::time::Instant;
 
 pub use connector::{Connector, ConnectorLayer, DialError};
@@ -28,9 +29,13 @@ pub use io::SocketIo;
 pub(crate) use lease::{Lease, Parting};
 pub use stages::{TimedResolver, TimedTcp};
 
+use crate::call::Call;
 use crate::sync::Mutex;
 use crate::time::nanos;
 use crate::transport::Checkout;
+
+/// How long a peer may leave the last bytes of an upload unread before its socket counts as idle.
+const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// One socket, from the wish to dial it until it is closed.
 ///
@@ -45,6 +50,7 @@ pub struct Socket {
     /// Changed only under `state`, but read on every write to the socket.
     leases: AtomicU32,
     retiring: AtomicBool,
+    has_checkout: AtomicBool,
     written: AtomicBool,
     /// A response was dropped part-way, and hyper has yet to drain it or close the socket.
     left_unread: AtomicBool,
@@ -65,6 +71,10 @@ struct State {
     idle_since: Instant,
     close_reason: Option<CloseReason>,
     checkout: Option<Checkout>,
+    /// The calls that hold a lease.
+    users: Slab<Call>,
+    /// Since when a write has been waiting for the peer to read.
+    blocked_since: Option<Instant>,
     observers: Vec<Arc<dyn SocketObserver>>,
 }
 
@@ -88,7 +98,10 @@ impl State {
     }
 
     fn is_closable(&self) -> bool {
-        self.status == SocketStatus::Idle && !self.foreign_use
+        // hyper may still be writing the tail of an upload that was answered early.
+        let writing = self.blocked_since.is_some_and(|since| since.elapsed() < WRITE_PATIENCE)
+            && !matches!(self.close_reason, Some(CloseReason::Abandoned | CloseReason::Silent));
+        self.status == SocketStatus::Idle && !self.foreign_use && !writing
     }
 }
 
@@ -108,11 +121,14 @@ impl Socket {
                 idle_since: created,
                 close_reason: None,
                 checkout: None,
+                users: Slab::new(),
+                blocked_since: None,
                 observers: Vec::new(),
             }),
             keepers: RwLock::default(),
             leases: AtomicU32::new(0),
             retiring: AtomicBool::new(false),
+            has_checkout: AtomicBool::new(false),
             written: AtomicBool::new(false),
             left_unread: AtomicBool::new(false),
             last_read: AtomicU64::new(0),
@@ -167,6 +183,11 @@ impl Socket {
         })
     }
 
+    /// The calls that are using it.
+    pub fn users(&self) -> Vec<Call> {
+        self.state.lock().users.iter().map(|(_, call)| call.clone()).collect()
+    }
+
     /// Whether it has been asked to close.
     #[inline]
     pub fn is_retiring(&self) -> bool {
@@ -179,12 +200,17 @@ impl Socket {
     }
 
     fn retire_locked(&self, state: &mut State, reason: CloseReason) {
-        if state.tracked && state.status != SocketStatus::Upgraded && !self.is_retiring() {
-            state.close_reason.get_or_insert(reason);
+        if state.tracked && state.status != SocketStatus::Upgraded {
+            state.close_reason =
+                state.close_reason.filter(|_| reason != CloseReason::Abandoned).or(Some(reason));
             self.retiring.store(true, Release);
             state.checkout.iter().for_each(Checkout::poison);
             self.task.wake();
         }
+    }
+
+    pub(crate) fn needs_checkout(&self) -> bool {
+        !self.has_checkout.load(Relaxed)
     }
 
     pub(crate) fn offer_checkout(&self, checkout: Checkout) {
@@ -197,6 +223,7 @@ impl Socket {
                 checkout.poison();
             }
             state.checkout = Some(checkout);
+            self.has_checkout.store(true, Relaxed);
         }
     }
 
@@ -226,7 +253,7 @@ impl Socket {
             self.tell_keepers(|keeper| keeper.gone());
             self.forget_keepers();
         } else {
-            self.tell_keepers(|keeper| keeper.clone().answered(head));
+            self.tell_keepers(|keeper| keeper.answered(head));
         }
     }
 
@@ -250,7 +277,7 @@ impl Socket {
         state.move_to(status, protocol);
         state.emit(SocketEvent::Opened { dial, dns, protocol });
         drop(state);
-        self.tell_keepers(|keeper| keeper.clone().opened(now));
+        self.tell_keepers(|keeper| keeper.opened(now));
     }
 
     /// The dial ended without a socket, or the socket was dropped.

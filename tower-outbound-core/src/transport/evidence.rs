@@ -31,7 +31,7 @@ impl Evidence {
         only_unsent: bool,
     ) -> Delivery {
         let last_send = match symptom {
-            _ if symptom.is_connect() => Delivery::NeverSent,
+            _ if symptom.is_connect() && !self.upload_polled => Delivery::NeverSent,
             Symptom::Invalid => Delivery::NeverSent,
             Symptom::Canceled if only_unsent => Delivery::NeverSent,
             Symptom::StreamRefused | Symptom::GoneAway => Delivery::Refused,

@@ -66,7 +66,7 @@ pub(crate) fn with_probe(connected: Connected, socket: Arc<Socket>) -> Connected
     connected.extra(Probe(socket))
 }
 
-/// Keeps the probe from travelling on with the response, into some other call.
-pub(crate) fn remove_probe(extensions: &mut Extensions) {
-    extensions.remove::<Probe>();
+/// The socket that carried a response. The probe must not travel on, into some other call.
+pub(crate) fn take_socket(extensions: &mut Extensions) -> Option<Arc<Socket>> {
+    extensions.remove::<Probe>().map(|probe| probe.0)
 }

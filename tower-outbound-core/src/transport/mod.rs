@@ -11,7 +11,7 @@ use std::any::TypeId;
 pub(crate) use evidence::Evidence;
 #[cfg(feature = "tonic")]
 pub(crate) use grpc::grpc_status;
-pub(crate) use legacy::{Checkout, remove_probe, with_probe};
+pub(crate) use legacy::{Checkout, take_socket, with_probe};
 use symptom::Symptom;
 
 use crate::call::{Call, CallEvent, Ending};

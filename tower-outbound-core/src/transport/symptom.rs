@@ -66,9 +66,11 @@ impl Symptom {
                 return Self::of_connect(error);
             } else if legacy::is_invalid_request(error) {
                 return Self::Invalid;
-            } else if error.is::<Error>() {
+            } else if let Some(ours) = error.downcast_ref::<Error>() {
                 // Judged already, and perhaps for another call.
-                break;
+                let dial_timed_out =
+                    ours.kind() == ErrorKind::ConnectTimeout && symptom == Self::Foreign;
+                return if dial_timed_out { Self::Unreachable } else { symptom };
             } else if let Some(hyper) = error.downcast_ref::<hyper::Error>() {
                 // Below a user error lies the request body's own, which may be another call's.
                 if hyper.is_user() {
@@ -84,9 +86,11 @@ impl Symptom {
             } else if let Some(io) = error.downcast_ref::<io::Error>() {
                 use io::ErrorKind::*;
                 match io.kind() {
-                    ConnectionRefused => return Self::Unreachable,
-                    ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof | TimedOut
-                    | NotConnected | HostUnreachable | NetworkUnreachable | NetworkDown => {
+                    // Below an error of hyper's there was a connection, so a tunnel refused.
+                    ConnectionRefused if symptom == Self::Foreign => return Self::Unreachable,
+                    ConnectionRefused | ConnectionReset | ConnectionAborted | BrokenPipe
+                    | UnexpectedEof | TimedOut | NotConnected | HostUnreachable
+                    | NetworkUnreachable | NetworkDown => {
                         return Self::Lost;
                     }
                     _ => {}

@@ -72,8 +72,13 @@ impl Service<Request<RequestBody>> for Transport {
             // The URL may hold secrets, and errors get logged.
             match first_dial::watch(&call, pending).await.map_err(reqwest::Error::without_url) {
                 Ok(response) => Ok(with_url(response)),
-                Err(error) if error.is_timeout() && !error.is_connect() => {
-                    Err(call.error(ErrorKind::AttemptTimeout).with_cause(Arc::new(error)).into())
+                Err(error) if error.is_timeout() => {
+                    let kind = if error.is_connect() {
+                        ErrorKind::ConnectTimeout
+                    } else {
+                        ErrorKind::AttemptTimeout
+                    };
+                    Err(call.error(kind).with_cause(Arc::new(error)).into())
                 }
                 Err(error) => Err(error.into()),
             }

@@ -4,7 +4,7 @@ use tower_outbound_core::InvalidSetting;
 
 use super::value::{Header, Positive, With, require};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct DeadlineSettings {
     timeout: Option<Positive>,

@@ -74,14 +74,19 @@ fn within(table: &str) -> impl Fn(InvalidSetting) -> InvalidSetting {
 }
 
 /// Runs a fallible `apply` inside a layer's `route` method, which takes an infallible one.
-fn for_route<L: Clone>(
+fn for_route<L: Clone, T: Default + PartialEq>(
     layer: L,
+    table: &T,
     route: impl FnOnce(L, &mut dyn FnMut(L) -> L) -> L,
-    apply: impl Fn(L) -> Result<L, InvalidSetting>,
+    apply: impl Fn(&T, L) -> Result<L, InvalidSetting>,
 ) -> Result<L, InvalidSetting> {
+    // Without an override, the route goes on following changes to the defaults.
+    if *table == T::default() {
+        return Ok(layer);
+    }
     let mut checked = Ok(());
     let layer = route(layer, &mut |own| {
-        apply(own.clone()).unwrap_or_else(|invalid| {
+        apply(table, own.clone()).unwrap_or_else(|invalid| {
             checked = Err(invalid);
             own
         })
@@ -120,19 +125,24 @@ impl RouteSettings {
     fn apply(&self, layers: OutboundLayer, route: Route) -> Result<OutboundLayer, InvalidSetting> {
         self.limit.require_no_totals().map_err(within("limit"))?;
         let at = || route.clone();
-        // A route with limit settings of its own no longer follows `LimitHandle::set_limit`.
-        let limit = if self.limit == LimitSettings::default() {
-            Ok(layers.limit)
-        } else {
-            for_route(layers.limit, |all, own| all.route(at(), own), |own| self.limit.apply(own))
-        };
+        let limit = for_route(
+            layers.limit,
+            &self.limit,
+            |all, own| all.route(at(), own),
+            LimitSettings::apply,
+        );
         let deadline = for_route(
             layers.deadline,
+            &self.deadline,
             |all, own| all.route(at(), own),
-            |own| self.deadline.apply(own),
+            DeadlineSettings::apply,
         );
-        let retry =
-            for_route(layers.retry, |all, own| all.route(at(), own), |own| self.retry.apply(own));
+        let retry = for_route(
+            layers.retry,
+            &self.retry,
+            |all, own| all.route(at(), own),
+            RetrySettings::apply,
+        );
         Ok(OutboundLayer {
             deadline: deadline.map_err(within("deadline"))?,
             limit: limit.map_err(within("limit"))?,

@@ -7,7 +7,7 @@ use tower_outbound_core::InvalidSetting;
 
 use super::value::{Header, Time, With, require};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct RetrySettings {
     attempts: Option<NonZeroU32>,
@@ -25,21 +25,21 @@ pub(super) struct RetrySettings {
     hedge: Option<HedgeSettings>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct BackoffSettings {
     first: Time,
     max: Time,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DrainSettings {
     bytes: usize,
     time: Time,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct BudgetSettings {
     ratio: f64,
@@ -47,7 +47,7 @@ struct BudgetSettings {
     window: Time,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct HedgeSettings {
     after: Option<Time>,

@@ -28,7 +28,7 @@ impl TryFrom<Time> for Positive {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Header(pub(super) HeaderName);
 

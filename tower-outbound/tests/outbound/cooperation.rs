@@ -224,3 +224,43 @@ async fn a_hedge_takes_a_free_slot_or_none_and_the_loser_frees_its_own() {
     sleep(ms(101)).await;
     assert_eq!(client.limits().usage(API).unwrap().in_use, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_in_an_attempt_of_its_own_ends_its_call() {
+    let client = over(one_slot(200).deadline(|it| it.attempt_timeout(ms(100))), &timed());
+    read(client.send(post(API, "order")).await.unwrap()).await.unwrap();
+    let total = client.metrics().snapshot().total;
+    assert_eq!((total.in_flight, total.calls, total.errors.len()), (0, 1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_is_not_buffered_and_a_failing_upload_names_its_route() {
+    let (_open, body) = testkit::streaming();
+    let body = std::sync::Mutex::new(Some(body));
+    let upstream = Upstream::new(move |_| {
+        body.lock().unwrap().take().map_or(Reply::hang(), |body| Reply::ok().body(body))
+    });
+    let client = over(Client::builder().retry(|it| it.buffer_responses(1 << 20)), &upstream);
+    tokio::time::timeout(ms(1), client.send(get(API).with(Timeout::head_only())))
+        .await
+        .unwrap()
+        .unwrap();
+
+    let (sender, body) = testkit::streaming();
+    sender.fail(std::io::ErrorKind::Other.into());
+    let error = client.send(testkit::request("PUT", API, body)).await.unwrap_err();
+    assert_eq!(
+        (error.kind(), error.route().as_str()),
+        (ErrorKind::RequestBody, "http://api.test:80")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_reported_limit_is_the_newest() {
+    let client = over(one_slot(200), &timed());
+    occupy(&client, 5000).await;
+    sleep(ms(10)).await;
+    client.limits().set_limit(50).unwrap();
+    fetch(&client, API).await.unwrap();
+    assert_eq!(client.metrics().snapshot().total.limit, Some(50));
+}

@@ -259,3 +259,21 @@ async fn two_limits_stack_and_a_layers_own_call_is_a_call_of_its_own() {
         .unwrap_err();
     assert_eq!((error.phase(), error.delivery()), (Phase::Connect, Delivery::NeverSent));
 }
+
+#[tokio::test]
+async fn a_copy_sent_by_a_layer_in_between_counts_against_never_sent() {
+    let (layers, (dead, _reserved)) = (Layers::new(), testkit::closed_port());
+    let refusing =
+        layers.wrap("L", hyper_client(hyper_util::client::legacy::connect::HttpConnector::new()));
+    let fallback = layers.wrap("L", layers.transport());
+    let failover = tower::service_fn(move |request| {
+        let (refusing, fallback) = (refusing.clone(), fallback.clone());
+        async move {
+            refusing.oneshot(request).await.unwrap_err();
+            fallback.oneshot(post("http://api.test/close", "").map(RequestBody::new)).await
+        }
+    });
+    let error =
+        layers.wrap("R", failover).oneshot(post(dead, "").map(RequestBody::new)).await.unwrap_err();
+    assert_eq!((error.delivery(), layers.upstream.count()), (Delivery::PossiblyProcessed, 1));
+}

@@ -1,7 +1,7 @@
 //! The life of one socket: its idle timeout, its maximum age, and its place in the ledger.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::response::Parts;
@@ -15,6 +15,7 @@ use super::{Ledger, keep_alive};
 use crate::queue::Queue;
 
 pub(super) struct Keeper {
+    this: Weak<Self>,
     pub(super) socket: Arc<Socket>,
     pub(super) ledger: Arc<Ledger>,
     state: Mutex<State>,
@@ -26,8 +27,8 @@ struct State {
     idle_timeout: Duration,
     too_old_at: Option<Instant>,
     alarm: Option<AlarmGuard>,
-    /// The alarm found the socket in use, so its idle time is checked when the call ends.
-    rang_in_use: bool,
+    /// The alarm may have found the socket in use, so it is set anew when a call ends.
+    rang: bool,
     gone: bool,
 }
 
@@ -38,15 +39,10 @@ impl Keeper {
         queue: Arc<Queue>,
     ) -> Arc<Self> {
         let idle_timeout = queue.config.idle_timeout;
-        let state = State {
-            queue,
-            idle_timeout,
-            too_old_at: None,
-            alarm: None,
-            rang_in_use: false,
-            gone: false,
-        };
-        let keeper = Arc::new(Self {
+        let state =
+            State { queue, idle_timeout, too_old_at: None, alarm: None, rang: false, gone: false };
+        let keeper = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             socket: socket.clone(),
             ledger: ledger.clone(),
             state: Mutex::new(state),
@@ -64,16 +60,16 @@ impl Keeper {
     }
 
     /// Retires the socket if it is too old or has been idle too long, else sets the next alarm.
-    fn check(self: &Arc<Self>, now: Instant) {
+    fn check(&self, now: Instant) {
         let idle_since = self.socket.idle_since();
         let mut state = self.state.lock();
         let idle_at = after(idle_since.unwrap_or(now), state.idle_timeout);
         let too_old = state.too_old_at.map(|at| (at, CloseReason::MaxAge));
         let (at, reason) = too_old.into_iter().fold((idle_at, CloseReason::Idle), Ord::min);
-        state.rang_in_use = idle_since.is_none();
+        state.rang = false;
         let previous = state.alarm.take();
         if at > now && !state.gone {
-            state.alarm = set_alarm(at, self.clone());
+            state.alarm = self.this.upgrade().and_then(|this| set_alarm(at, this));
         }
         drop(state);
         drop(previous);
@@ -86,11 +82,12 @@ impl Keeper {
 impl Alarm for Keeper {
     fn ring(self: Arc<Self>, now: Instant) {
         self.check(now);
+        self.state.lock().rang = true;
     }
 }
 
 impl SocketKeeper for Keeper {
-    fn opened(self: Arc<Self>, now: Instant) {
+    fn opened(&self, now: Instant) {
         let http2 = self.socket.status().1 == Protocol::Http2;
         let mut state = self.state.lock();
         state.queue.speaks_http2.store(http2, Relaxed);
@@ -105,7 +102,7 @@ impl SocketKeeper for Keeper {
         self.ledger.taken(self, call);
     }
 
-    fn answered(self: Arc<Self>, head: &Parts) {
+    fn answered(&self, head: &Parts) {
         let Some(safe) = keep_alive::safe_idle_time(&head.headers) else { return };
         let mut state = self.state.lock();
         let timeout = safe.min(state.queue.config.idle_timeout);
@@ -116,15 +113,13 @@ impl SocketKeeper for Keeper {
     }
 
     fn released(&self, now: Instant) {
-        let mut state = self.state.lock();
-        let overdue_after = std::mem::take(&mut state.rang_in_use).then_some(state.idle_timeout);
+        let state = self.state.lock();
+        let rang = state.rang;
         let over_limit =
             (state.queue.sockets.load(Relaxed) > state.queue.limit()).then(|| state.queue.clone());
         drop(state);
-        if overdue_after.is_some_and(|idle| {
-            self.socket.idle_since().is_some_and(|since| after(since, idle) <= now)
-        }) {
-            self.socket.retire(CloseReason::Idle);
+        if rang {
+            self.check(now);
         }
         if let Some(queue) = over_limit {
             self.ledger.trim(&queue, Some(&self.socket));

@@ -167,17 +167,24 @@ impl Books {
                 .any(|victim| ptr::eq(victim, keeper))
     }
 
+    /// The sockets, queue by queue, of which one has to go before `queue` can dial.
+    fn in_the_way_of<'a>(
+        &'a self,
+        queue: &Queue,
+    ) -> impl Iterator<Item = &'a [Arc<Keeper>]> + use<'a> {
+        let own = (count(queue) >= queue.limit()).then(|| self.of(queue));
+        let all = own.is_none().then(|| self.places.values().map(Vec::as_slice));
+        own.into_iter().chain(all.into_iter().flatten())
+    }
+
     /// Closes the longest idle socket whose place the waiter at `index` deserves.
     fn evict_for(&mut self, index: usize) {
         let (waiter, now) = (&self.waiters[index], Instant::now());
         if !self.needs_victim(waiter) {
             return;
         }
-        let own = self.places.get(&address(&waiter.queue));
-        let route_is_full = count(&waiter.queue) >= waiter.queue.limit();
-        let others = (!route_is_full).then(|| self.places.values()).into_iter().flatten();
         let (share, mut best) = (self.share(&waiter.queue), None);
-        for keepers in own.filter(|_| route_is_full).into_iter().chain(others) {
+        for keepers in self.in_the_way_of(&waiter.queue) {
             let mut owner = None;
             for keeper in keepers {
                 let Some(since) = keeper.socket.idle_since() else { continue };
@@ -267,14 +274,30 @@ impl Ledger {
 
     /// Looks again at what time alone may have changed for a waiting dial.
     pub(super) fn review(&self, keeper: &Keeper) {
-        self.change(|books| {
-            let Some(index) = books.position(keeper) else { return };
-            if books.may_dial(&books.waiters[index].queue, &keeper.socket) {
+        let queue = keeper.queue();
+        let in_the_way = self.change(|books| {
+            let index = books.position(keeper)?;
+            if books.may_dial(&queue, &keeper.socket) {
                 books.admit(None);
-            } else {
-                books.evict_for(index);
+                return None;
             }
+            books.evict_for(index);
+            books
+                .needs_victim(&books.waiters[index])
+                .then(|| books.in_the_way_of(&queue).flatten().cloned().collect::<Vec<_>>())
         });
+        for other in in_the_way.into_iter().flatten() {
+            let (users, owner) = (other.socket.users(), other.queue());
+            // Responses that nobody reads hold sockets just as they hold slots.
+            users.iter().for_each(|call| call.read_ahead(owner.config.read_ahead));
+            // An HTTP/2 socket may have outlived the calls of the queue that it is charged to.
+            if !users
+                .iter()
+                .any(|call| self.queue_of(call).is_some_and(|it| Arc::ptr_eq(&it, &owner)))
+            {
+                users.first().into_iter().for_each(|call| self.taken(&other, call));
+            }
+        }
     }
 
     /// Forgets a socket, or a dial that gave up waiting.
@@ -298,11 +321,18 @@ impl Ledger {
         let mut books = self.books.lock();
         let poorest = (books.waiters.iter().enumerate())
             .filter(|(_, it)| {
-                it.victim.is_none() && !it.keeper.socket.shares_pool_with(&keeper.socket)
+                it.victim.as_ref().is_none_or(|victim| victim.socket.status().1 == Protocol::Http2)
+                    && !it.keeper.socket.shares_pool_with(&keeper.socket)
             })
             .filter(|(_, waiter)| books.needs_victim(waiter))
             .min_by_key(|(_, it)| (count(&it.queue) >= it.queue.limit(), count(&it.queue)));
         let Some((index, waiter)) = poorest else { return };
+        // Other streams would keep it open, so this is the last resort.
+        if keeper.socket.status() == (SocketStatus::Active, Protocol::Http2)
+            && waiter.since.elapsed() < 10 * SPARE_AFTER
+        {
+            return;
+        }
         let queue = keeper.queue();
         let other = Candidate {
             socket: &keeper.socket,

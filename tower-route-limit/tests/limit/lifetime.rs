@@ -107,3 +107,61 @@ async fn a_maximum_age_moves_traffic_without_failing_a_call_or_cutting_a_stream(
         assert_eq!(read(stream).await.unwrap(), "whole");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_was_answered_early_is_not_cut_by_an_eviction() {
+    const SIZE: usize = 4 << 20;
+    let (report, mut reports) = tokio::sync::mpsc::unbounded_channel();
+    let upstream = Upstream::raw(move |_, mut io| {
+        let report = report.clone();
+        async move {
+            let (mut buffer, mut total) = (vec![0; 16 << 10], 0);
+            while let Ok(length @ 1..) = io.read(&mut buffer).await {
+                if total == 0 {
+                    _ = io.write_all(b"HTTP/1.1 202 Accepted\r\ncontent-length: 0\r\n\r\n").await;
+                }
+                total += length;
+                sleep(ms(5)).await;
+            }
+            _ = report.send(total);
+        }
+    });
+    let mut client = client(&RouteLimitLayer::new(1), &Dialer::new(&upstream));
+    client.call(testkit::request("PUT", API, testkit::full(vec![b'A'; SIZE]))).await.unwrap();
+    fetch(&client, "http://api.test:80").await.unwrap();
+    assert!(reports.recv().await.unwrap() > SIZE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn idle_time_counts_from_the_servers_last_byte_though_the_reader_was_late() {
+    let upstream = Upstream::new(|seen| {
+        Reply::ok().header("keep-alive", "timeout=2").after(ms(500 * seen.index as u64))
+    });
+    let dialer = Dialer::new(&upstream);
+    let mut client = client(&RouteLimitLayer::new(1), &dialer);
+    fetch(&client, API).await.unwrap();
+    testkit::settle().await;
+    let held = client.call(get(API)).await.unwrap();
+    sleep(ms(1100)).await;
+    read(held).await.unwrap();
+    sleep(ms(410)).await;
+    assert_eq!(dialer.sockets().now(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retired_http2_socket_does_not_block_the_lane_that_dialled_it() {
+    let upstream = Upstream::new(|seen| {
+        if seen.path() == "/lane" { Reply::ok().after(ms(10)) } else { Reply::hang() }
+    });
+    let layer = RouteLimitLayer::new(2)
+        .max_age(secs(1))
+        .lane(tower_route_limit::Lane::path_prefix("lane", 1, "/lane"));
+    let client =
+        layer.layer(testkit::h2_client(layer.connector_layer().layer(Dialer::new(&upstream))));
+    let first = tokio::spawn(fetch(&client, "http://api.test/lane"));
+    sleep(ms(5)).await;
+    let _stream = tokio::spawn(fetch(&client, API));
+    first.await.unwrap().unwrap();
+    sleep(secs(2)).await;
+    timeout(ms(50), fetch(&client, "http://api.test/lane")).await.unwrap().unwrap();
+}

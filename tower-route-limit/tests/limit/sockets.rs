@@ -208,3 +208,15 @@ async fn an_upgraded_socket_leaves_the_cap_and_stays_open() {
         assert_eq!(tunnel.read_u8().await.unwrap(), 7);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn joining_more_calls_than_there_are_sockets_does_not_deadlock() {
+    let mut client = client(
+        &RouteLimitLayer::new(100).total_sockets(2),
+        &Dialer::new(&Upstream::new(|_| Reply::ok())),
+    );
+    let calls = join_all((0..9).map(|host| client.call(get(format!("http://host-{host}")))));
+    for response in timeout(secs(1), calls).await.unwrap() {
+        assert_eq!(read(response.unwrap()).await.unwrap(), "ok");
+    }
+}
