@@ -109,7 +109,10 @@ fn grpc(race: &Race) {
                 let mut client = unary.clone();
                 async move {
                     for _ in 0..calls {
-                        client.get(note("hello")).await.expect("an echo");
+                        // With a timeout on both sides, since ours always sends one to the server.
+                        let mut request = tonic::Request::new(note("hello"));
+                        request.set_timeout(testkit::secs(30));
+                        client.get(request).await.expect("an echo");
                     }
                 }
             });

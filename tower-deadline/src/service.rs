@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
-use tower_outbound_core::internal::{Expiry, Forward, Leg, PerRoute, Role};
+use tower_outbound_core::internal::{Call, Expiry, Forward, Leg, PerRoute, Role};
 use tower_outbound_core::{BoxError, Error, ErrorKind, HttpBody, HttpService, ResponseBody};
 use tower_service::Service;
 
@@ -39,7 +39,8 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (leg, request) = Leg::join(request, Role::Deadline);
+        let mut request = Call::carrier(request);
+        let leg = Leg::join(&mut request, Role::Deadline);
         let call = leg.call();
         if self.has_connector {
             call.expect_sockets();

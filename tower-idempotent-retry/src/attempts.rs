@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, Request};
 use tokio::time::Instant;
-use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Leg, after};
+use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Handle, Leg, after};
 use tower_outbound_core::{HttpService, RequestBody, ResponseBody, StopReason};
 
 use crate::classify::{Context, retry_reason};
@@ -17,7 +17,7 @@ use crate::routes::RetryRoute;
 use crate::service::Shared;
 
 pub(crate) struct Attempts<S> {
-    pub(crate) route: Arc<RetryRoute>,
+    pub(crate) route: Arc<Handle<RetryRoute>>,
     pub(crate) eligibility: Eligibility,
     /// `None` if the request will never be sent again.
     pub(crate) replay: Option<Replay>,
@@ -25,7 +25,7 @@ pub(crate) struct Attempts<S> {
     /// The verdict on the first answer, so that a user's classifier is asked only once.
     reason: Option<&'static str>,
     /// From an answer that lost a race, and still binds the next attempt.
-    pub(crate) pushback: Option<Box<Pushback>>,
+    pub(crate) pushback: Pushback,
     shared: Arc<Shared<S>>,
 }
 
@@ -34,7 +34,7 @@ impl<S: HttpService> Attempts<S> {
     pub(crate) fn new(
         call: &Call,
         request: &mut Request<RequestBody>,
-        route: Arc<RetryRoute>,
+        route: Arc<Handle<RetryRoute>>,
         shared: Arc<Shared<S>>,
     ) -> Self {
         call.set_retrying();
@@ -54,7 +54,7 @@ impl<S: HttpService> Attempts<S> {
             replay,
             tally: Tally::default(),
             reason: None,
-            pushback: None,
+            pushback: Pushback::None,
             shared,
         }
     }
@@ -86,13 +86,21 @@ impl<S: HttpService> Attempts<S> {
             && call.budget().is_none_or(|budget| budget.end_by == Some(budget.head_by))
     }
 
-    pub(crate) async fn begin_with(mut self, call: Call, first: Forward<S::Future>) -> Answer {
+    pub(crate) async fn begin_with(
+        mut self: Box<Self>,
+        call: Call,
+        first: Forward<S::Future>,
+    ) -> Answer {
         let answer;
         (answer, self.reason) = self.race(&call, first).await;
         self.continue_after(call, answer).await
     }
 
-    pub(crate) async fn continue_after(mut self, call: Call, mut answer: Answer) -> Answer {
+    pub(crate) async fn continue_after(
+        mut self: Box<Self>,
+        call: Call,
+        mut answer: Answer,
+    ) -> Answer {
         loop {
             if let (Ok(response), None, true) =
                 (&mut answer, self.reason, self.buffers_response(&call))
@@ -139,7 +147,7 @@ impl<S: HttpService> Attempts<S> {
             delivery: call.report().delivery(),
             pool_mishap: answer.as_ref().is_err_and(|error| error.is_pool_mishap()),
             pushback: Pushback::of(answer, call.is_grpc())
-                .max(self.pushback.take().map_or(Pushback::None, |it| *it)),
+                .max(std::mem::replace(&mut self.pushback, Pushback::None)),
             time_left: time_left(call),
             jitter: fastrand::f64(),
         };

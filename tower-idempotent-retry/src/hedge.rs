@@ -167,7 +167,7 @@ impl<S: HttpService> Attempts<S> {
         let (judged, hedge_won) = if matches!(judged, (Ok(_), None)) {
             (judged, hedge_won)
         } else {
-            self.pushback = Some(Box::new(Pushback::of(&judged.0, call.is_grpc())));
+            self.pushback = Pushback::of(&judged.0, call.is_grpc());
             drop(judged);
             let answer = if hedge_won { first.await } else { second.await };
             (self.judge(call, answer), !hedge_won)

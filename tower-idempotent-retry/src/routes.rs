@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::Request;
 use tower_outbound_core::RequestBody;
-use tower_outbound_core::internal::{Call, PerRoute, RouteBy, RouteState, RouteTable};
+use tower_outbound_core::internal::{Call, Handle, PerRoute, RouteBy, RouteState, RouteTable};
 
 use crate::budget::Account;
 use crate::config::Config;
@@ -33,13 +33,18 @@ impl Routes {
     }
 
     #[inline]
-    pub(crate) fn route_for(&self, call: &Call, request: &Request<RequestBody>) -> Arc<RetryRoute> {
+    pub(crate) fn route_for(
+        &self,
+        call: &Call,
+        request: &Request<RequestBody>,
+    ) -> Arc<Handle<RetryRoute>> {
         let custom = self.route_by.custom(request);
         let route = custom.as_ref().unwrap_or(call.route());
-        self.table.get_or_insert(route, || {
+        let make = || {
             let config = self.configs.get(route).clone();
             RetryRoute { account: Account::new(config.budget), timing: Timing::default(), config }
-        })
+        };
+        self.table.handle(route, || self.table.get_or_insert(route, make))
     }
 }
 

@@ -4,7 +4,7 @@ use std::task::{Context, Poll, ready};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tower_outbound_core::internal::{Forward, Leg, Role, Spare};
+use tower_outbound_core::internal::{Call, Forward, Leg, Role, Spare};
 use tower_outbound_core::{Error, HttpBody, HttpService, ResponseBody};
 use tower_service::Service;
 
@@ -43,9 +43,12 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (leg, mut request) = Leg::join(request, Role::Retry);
+        let mut request = Call::carrier(request);
+        let leg = Leg::join(&mut request, Role::Retry);
         let route = self.shared.routes.route_for(leg.call(), &request);
-        let attempts = Attempts::new(leg.call(), &mut request, route, self.shared.clone());
+        // Boxed, since every layer above would otherwise move the request's head with its future.
+        let attempts =
+            Box::new(Attempts::new(leg.call(), &mut request, route, self.shared.clone()));
         if attempts.need_own_records(leg.call()) {
             let first = Leg::attempt(leg.call(), &mut request).forward(&mut self.inner, request);
             let work = attempts.begin_with(leg.call().clone(), first);
@@ -61,7 +64,7 @@ pin_project! {
         #[pin]
         forward: Forward<S::Future>,
         // Held while the first attempt runs, which for nearly every call is the only one.
-        attempts: Option<Attempts<S>>,
+        attempts: Option<Box<Attempts<S>>>,
     }
 }
 

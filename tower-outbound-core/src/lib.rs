@@ -59,8 +59,8 @@ pub mod internal {
         Admission, Dial, DialHook, Socket, SocketEvent, SocketKeeper, SocketObserver, SocketStatus,
     };
     pub use crate::sync::{Mutex, MutexGuard};
-    pub use crate::table::{RouteState, RouteTable};
-    pub use crate::time::{Brief, after};
+    pub use crate::table::{Handle, RouteState, RouteTable};
+    pub use crate::time::{Brief, Timer, after};
 }
 
 /// Re-exports the types that every layer crate's API mentions.

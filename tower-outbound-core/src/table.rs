@@ -1,9 +1,12 @@
 //! Per-route state that is forgotten once the route is idle.
 
+use std::cell::RefCell;
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use hashbrown::HashTable;
+use thread_local::ThreadLocal;
 
 use crate::Route;
 use crate::sync::Mutex;
@@ -16,8 +19,10 @@ const KEPT_PER_SHARD: usize = if cfg!(outbound_shuttle) { 0 } else { 16 };
 /// Look-ups per entry between sweeps of a shard that no longer grows.
 const LOOKUPS_PER_SWEEP: usize = 8;
 
+const RECENT_PER_THREAD: usize = 8;
+
 /// State kept in a [`RouteTable`].
-pub trait RouteState {
+pub trait RouteState: Send + Sync {
     /// Whether a new value would serve as well. Asked only while nothing else refers to it.
     fn is_forgettable(&self) -> bool;
 }
@@ -26,8 +31,26 @@ pub trait RouteState {
 ///
 /// An entry stays while anyone holds its `Arc`, so a route never has two states at once. Sweeps
 /// are paid for by look-ups, a constant amount each.
-pub struct RouteTable<T> {
+pub struct RouteTable<T: Send + Sync> {
     shards: Box<[Padded<T>; SHARDS]>,
+    recent: ThreadLocal<Recent<T>>,
+}
+
+/// A thread's handles to the routes that it calls most.
+type Recent<T> = RefCell<[Option<(Route, Arc<Handle<T>>)>; RECENT_PER_THREAD]>;
+
+/// One thread's reference to a route's state. Calls count references to this, so that threads
+/// share neither the table's lock nor the state's own count.
+#[derive(Debug)]
+pub struct Handle<T>(pub Arc<T>);
+
+impl<T> Deref for Handle<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
 }
 
 #[repr(align(64))]
@@ -115,6 +138,37 @@ impl<T: RouteState> RouteTable<T> {
         Ok(state)
     }
 
+    /// A handle to the state of `route`, which `find` gets from this table unless the thread has one.
+    #[inline]
+    pub fn handle(&self, route: &Route, find: impl FnOnce() -> Arc<T>) -> Arc<Handle<T>> {
+        let recent = self.recent.get_or_default();
+        let index = route.hash_code() as usize % RECENT_PER_THREAD;
+        match &recent.borrow()[index] {
+            Some((known, handle)) if known == route => return handle.clone(),
+            _ => {}
+        }
+        self.new_handle(route, find(), recent, index)
+    }
+
+    #[inline(never)]
+    fn new_handle(
+        &self,
+        route: &Route,
+        state: Arc<T>,
+        recent: &Recent<T>,
+        index: usize,
+    ) -> Arc<Handle<T>> {
+        // A handle keeps its route in the table, which one that is called only once does not deserve.
+        let is_regular = |entry: &Entry<T>| entry.reused && Arc::ptr_eq(&entry.state, &state);
+        let keep = self.shard(route).lock().entries.find(route.hash_code(), is_regular).is_some();
+        let handle = Arc::new(Handle(state));
+        if keep && !cfg!(outbound_shuttle) {
+            let replaced = recent.borrow_mut()[index].replace((route.clone(), handle.clone()));
+            drop(replaced);
+        }
+        handle
+    }
+
     /// Forgets every idle route now.
     pub fn sweep(&self) {
         self.shards.iter().for_each(|shard| shard.0.lock().sweep(false));
@@ -135,14 +189,14 @@ impl<T: RouteState> RouteTable<T> {
     }
 }
 
-impl<T> Default for RouteTable<T> {
+impl<T: Send + Sync> Default for RouteTable<T> {
     fn default() -> Self {
         let shard = |_| Padded(Mutex::new(Shard { entries: HashTable::new(), credit: 0 }));
-        Self { shards: Box::new(std::array::from_fn(shard)) }
+        Self { shards: Box::new(std::array::from_fn(shard)), recent: ThreadLocal::new() }
     }
 }
 
-impl<T> fmt::Debug for RouteTable<T> {
+impl<T: Send + Sync> fmt::Debug for RouteTable<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RouteTable").finish_non_exhaustive()
     }

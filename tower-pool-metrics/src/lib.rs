@@ -11,6 +11,7 @@ mod server_timing;
 mod service;
 mod snapshot;
 mod span;
+mod stripe;
 mod table;
 mod tally;
 mod view;

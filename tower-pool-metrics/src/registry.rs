@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use http::Request;
 use tokio::time::Instant;
-use tower_outbound_core::internal::{Admission, Call, Dial, DialHook, Mutex, RouteBy, RouteTable};
+use tower_outbound_core::internal::{
+    Admission, Call, Dial, DialHook, Handle, Mutex, RouteBy, RouteTable,
+};
 use tower_outbound_core::{RequestBody, Route};
 
 use crate::export::{Exporter, Sink};
@@ -92,11 +94,17 @@ impl Registry {
     }
 
     #[inline]
-    pub(crate) fn stats_for(&self, call: &Call, request: &Request<RequestBody>) -> Arc<RouteStats> {
+    pub(crate) fn stats_for(
+        &self,
+        call: &Call,
+        request: &Request<RequestBody>,
+    ) -> Arc<Handle<RouteStats>> {
         if self.has_connector.load(Relaxed) {
             call.expect_sockets();
         }
-        self.stats(self.config.route_by.custom(request).as_ref().unwrap_or(call.route()))
+        let custom = self.config.route_by.custom(request);
+        let route = custom.as_ref().unwrap_or(call.route());
+        self.table.handle(route, || self.stats(route))
     }
 
     #[inline]

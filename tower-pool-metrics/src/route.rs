@@ -1,81 +1,43 @@
 //! The live figures of one route, fed by its calls and sockets.
 
-use std::mem;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::Method;
-use slab::Slab;
 use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Call, CallEvent, CallObserver, Ending, Mutex, RouteState, SocketEvent, SocketObserver, after,
+    Call, CallEvent, CallObserver, Ending, Handle, Mutex, MutexGuard, RouteState, SocketEvent,
+    SocketObserver,
 };
 use tower_outbound_core::{CallReport, Route};
 
 use crate::export::{RouteSeries, method_label};
 use crate::registry::Overflow;
 use crate::span::CallSpan;
-use crate::tally::{Counts, Tally, bump};
+use crate::stripe::{self, Live, STRIPES, Stripe};
+use crate::tally::bump;
 use crate::view::{Limits, SocketGauges, View};
-
-/// Storage for more calls than this is given back once none is live.
-const KEPT_CAPACITY: usize = 256;
 
 pub(crate) struct RouteStats {
     route: Route,
-    half_window: Duration,
+    window: Duration,
     series: Option<Arc<RouteSeries>>,
     overflow: Option<Arc<Overflow>>,
-    figures: Mutex<Figures>,
+    stripes: [OnceLock<Box<Mutex<Stripe>>>; STRIPES],
+    gauges: Box<Gauges>,
 }
 
+/// What must be exact at every moment, and so cannot be split by thread.
 #[derive(Default)]
-struct Figures {
-    live: Slab<Live>,
-    waiting: u64,
-    sockets: SocketGauges,
-    limits: Limits,
-    /// Each covers half a window. What leaves `previous` is added to `older`.
-    current: Tally,
-    previous: Tally,
-    older: Counts,
-    current_ends: Option<Instant>,
-}
-
-struct Live {
-    call: Call,
-    method: &'static str,
-    span: CallSpan,
-}
-
-impl Figures {
-    #[inline]
-    fn tally_at(&mut self, now: Instant, half_window: Duration) -> &mut Tally {
-        if self.current_ends.is_none_or(|end| now >= end) {
-            self.rotate(now, half_window);
-        }
-        &mut self.current
-    }
-
-    #[cold]
-    fn rotate(&mut self, now: Instant, half_window: Duration) {
-        let next_end =
-            self.current_ends.map(|end| after(end, half_window)).filter(|end| now < *end);
-        for _ in 0..if next_end.is_some() { 1 } else { 2 } {
-            let leaving = mem::replace(&mut self.previous, mem::take(&mut self.current));
-            self.older.add(&leaving.counts);
-        }
-        self.current.peak_demand = self.live.len() as u64;
-        self.current_ends = Some(next_end.unwrap_or(after(now, half_window)));
-    }
-
-    fn all_counts(&self) -> Counts {
-        let mut counts = self.older.clone();
-        counts.add(&self.previous.counts);
-        counts.add(&self.current.counts);
-        counts
-    }
+#[repr(align(64))]
+struct Gauges {
+    live: AtomicUsize,
+    waiting: AtomicU64,
+    sockets: Mutex<SocketGauges>,
+    /// The limits as last exported.
+    exported: Mutex<Limits>,
 }
 
 impl RouteStats {
@@ -85,46 +47,55 @@ impl RouteStats {
         series: Option<Arc<RouteSeries>>,
         overflow: Option<Arc<Overflow>>,
     ) -> Self {
-        Self { route, half_window: window / 2, series, overflow, figures: Mutex::default() }
+        Self {
+            route,
+            window,
+            series,
+            overflow,
+            stripes: Default::default(),
+            gauges: Box::default(),
+        }
+    }
+
+    #[inline]
+    fn stripe(&self, index: usize) -> MutexGuard<'_, Stripe> {
+        self.stripes[index].get_or_init(|| Box::new(Mutex::new(Stripe::new(self.window)))).lock()
+    }
+
+    fn used_stripes(&self) -> impl Iterator<Item = MutexGuard<'_, Stripe>> {
+        self.stripes.iter().filter_map(|stripe| Some(stripe.get()?.lock()))
     }
 
     /// Follows `call` until it ends.
     #[inline]
-    pub(crate) fn begin(self: Arc<Self>, call: &Call, method: &Method) -> CallSpan {
+    pub(crate) fn begin(stats: Arc<Handle<Self>>, call: &Call, method: &Method) -> CallSpan {
         let now = call.started().unwrap_or_else(Instant::now);
         let method = method_label(method);
-        let span = CallSpan::new(&self.route, method);
-        let live = Live { call: call.clone(), method, span: span.clone() };
-        let mut figures = self.figures.lock();
-        let key = figures.live.insert(live);
-        let demand = figures.live.len();
-        figures.tally_at(now, self.half_window).arrive(now, demand);
-        drop(figures);
-        if let Some(series) = &self.series {
+        let span = CallSpan::new(&stats.route, method);
+        let (demand, index) = (stats.gauges.live.fetch_add(1, Relaxed) + 1, stripe::own_index());
+        let mut stripe = stats.stripe(index);
+        let key = stripe.live.insert(Live { call: call.clone(), method, span: span.clone() });
+        stripe.tally_at(now).arrive(now, demand);
+        drop(stripe);
+        if let Some(series) = &stats.series {
             series.call_began();
         }
-        call.observe(self, key);
+        call.observe(stats, key * STRIPES + index);
         span
     }
 
     pub(crate) fn view(&self, now: Instant, sockets_known: bool) -> View {
-        let mut figures = self.figures.lock();
-        let mut recent = figures.tally_at(now, self.half_window).clone();
-        recent.add(&figures.previous);
-        let mut view = View {
-            route: self.route.clone(),
-            counts: figures.all_counts(),
-            recent,
-            live: figures.live.len() as u64,
-            waiting: figures.waiting,
-            limits: figures.limits.clone(),
-            sockets: sockets_known.then_some(figures.sockets),
-            unread_for: Vec::new(),
-            running_for: Vec::new(),
-        };
+        let (mut view, mut calls) = (View::new(self.route.clone()), Vec::new());
+        for mut stripe in self.used_stripes() {
+            stripe.recent(now).into_iter().for_each(|tally| view.recent.add(tally));
+            stripe.add_counts_to(&mut view.counts);
+            view.limits.merge(&stripe.limits);
+            calls.extend(stripe.live.iter().map(|(_, live)| live.call.clone()));
+        }
+        (view.live, view.waiting) = (calls.len() as u64, self.gauges.waiting.load(Relaxed));
+        view.recent.peak_demand = view.recent.peak_demand.max(view.live);
+        view.sockets = sockets_known.then(|| *self.gauges.sockets.lock());
         // Calls report here with their own lock held, so they are looked at with ours free.
-        let calls: Vec<_> = figures.live.iter().map(|(_, live)| live.call.clone()).collect();
-        drop(figures);
         calls.iter().for_each(|call| view.look_at(call, now));
         view
     }
@@ -136,92 +107,76 @@ impl CallObserver for RouteStats {
     }
 
     fn event(&self, key: usize, event: CallEvent) {
-        let mut figures = self.figures.lock();
-        let mut span = None;
         match event {
-            CallEvent::Queued => figures.waiting += 1,
-            CallEvent::Dequeued => figures.waiting -= 1,
+            CallEvent::Queued => _ = self.gauges.waiting.fetch_add(1, Relaxed),
+            CallEvent::Dequeued => _ = self.gauges.waiting.fetch_sub(1, Relaxed),
             CallEvent::StaleConnection => {
-                figures.tally_at(Instant::now(), self.half_window).counts.stale += 1
+                self.stripe(key % STRIPES).tally_at(Instant::now()).counts.stale += 1
             }
             CallEvent::Retry { reason, backoff } => {
-                bump(
-                    &mut figures.tally_at(Instant::now(), self.half_window).counts.retries,
-                    reason,
-                );
-                span = figures.live.get(key).map(|live| (live.span.clone(), reason, backoff));
+                let mut stripe = self.stripe(key % STRIPES);
+                bump(&mut stripe.tally_at(Instant::now()).counts.retries, reason);
+                let span = stripe.live.get(key / STRIPES).map(|live| live.span.clone());
+                drop(stripe);
+                span.into_iter().for_each(|span| span.retry(reason, backoff));
             }
         }
-        drop(figures);
-        span.into_iter().for_each(|(span, reason, backoff)| span.retry(reason, backoff));
         self.series.iter().for_each(|series| series.call_event(event));
     }
 
     #[inline]
     fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Instant) {
-        let mut figures = self.figures.lock();
-        let live = figures.live.remove(key);
-        if figures.live.is_empty() && figures.live.capacity() > KEPT_CAPACITY {
-            figures.live = Slab::new();
-        }
-        figures.tally_at(now, self.half_window).finish(ending, report);
-        let limit_change = figures.limits.note(report, live.call.started());
-        drop(figures);
+        let demand = self.gauges.live.fetch_sub(1, Relaxed);
+        let mut stripe = self.stripe(key % STRIPES);
+        let live = stripe.remove(key / STRIPES);
+        stripe.tally_at(now).finish(ending, report, demand);
+        let limit_changed = stripe.limits.note(report, live.call.started()) != 0;
+        drop(stripe);
         live.span.finish(ending, report);
         if let Some(series) = &self.series {
             series.call_ended(live.method, ending, report);
-            series.limit_changed(limit_change);
+            if limit_changed {
+                series.limit_changed(self.gauges.exported.lock().note(report, live.call.started()));
+            }
         }
     }
 }
 
 impl SocketObserver for RouteStats {
     fn event(&self, event: SocketEvent) {
-        let mut figures = self.figures.lock();
-        if let SocketEvent::Moved { from, to } = event {
-            figures.sockets.shift(from, to);
-        } else {
-            let tally = figures.tally_at(Instant::now(), self.half_window);
-            match event {
-                SocketEvent::Opened { dial, dns, .. } => {
-                    tally.counts.dials += 1;
-                    tally.dial_times.record(dial);
-                    dns.into_iter().for_each(|time| tally.lookups.record(time));
-                }
-                SocketEvent::DialFailed => {
-                    tally.counts.dials += 1;
-                    tally.counts.dial_failures += 1;
-                }
-                SocketEvent::Closed { reason, .. } => {
-                    bump(&mut tally.counts.closes, reason.as_str())
-                }
-                SocketEvent::Moved { .. } => {}
+        let stripe = || self.stripe(stripe::own_index());
+        match event {
+            SocketEvent::Moved { from, to } => self.gauges.sockets.lock().shift(from, to),
+            SocketEvent::Opened { dial, dns, .. } => {
+                stripe().tally_at(Instant::now()).dialled(Some(dial), dns)
+            }
+            SocketEvent::DialFailed => stripe().tally_at(Instant::now()).dialled(None, None),
+            SocketEvent::Closed { reason, .. } => {
+                bump(&mut stripe().tally_at(Instant::now()).counts.closes, reason.as_str())
             }
         }
-        drop(figures);
         self.series.iter().for_each(|series| series.socket_event(event));
     }
 }
 
 impl RouteState for RouteStats {
     fn is_forgettable(&self) -> bool {
-        self.overflow.as_ref().is_some_and(|overflow| overflow.needs_room.load(Relaxed)) && {
-            let mut figures = self.figures.lock();
-            figures.tally_at(Instant::now(), self.half_window).counts.calls
-                + figures.previous.counts.calls
-                == 0
-        }
+        let is_quiet = |mut stripe: MutexGuard<'_, Stripe>| {
+            stripe.recent(Instant::now()).iter().all(|tally| tally.counts.calls == 0)
+        };
+        self.overflow.as_ref().is_some_and(|overflow| overflow.needs_room.load(Relaxed))
+            && self.used_stripes().all(is_quiet)
     }
 }
 
 impl Drop for RouteStats {
     fn drop(&mut self) {
-        let figures = self.figures.lock();
         if let Some(series) = &self.series {
-            series.limit_changed(-(figures.limits.sum() as i64));
+            series.limit_changed(-(self.gauges.exported.lock().sum() as i64));
         }
         if let Some(overflow) = &self.overflow {
-            overflow.other.figures.lock().older.add(&figures.all_counts());
+            self.used_stripes()
+                .for_each(|stripe| stripe.add_counts_to(&mut overflow.other.stripe(0).older));
             overflow.routes.fetch_sub(1, Relaxed);
         }
     }

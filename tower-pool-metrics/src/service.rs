@@ -5,11 +5,12 @@ use std::task::{Context, Poll, ready};
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_layer::Layer;
-use tower_outbound_core::internal::{Forward, Leg, Role};
+use tower_outbound_core::internal::{Call, Forward, Leg, Role};
 use tower_outbound_core::{BoxError, Error, HttpBody, HttpService, ResponseBody};
 use tower_service::Service;
 
 use crate::registry::Registry;
+use crate::route::RouteStats;
 use crate::server_timing::server_time;
 use crate::span::CallSpan;
 
@@ -53,9 +54,10 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for Measured<S> {
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (leg, request) = Leg::join(request, Role::Metrics);
-        let span =
-            self.registry.stats_for(leg.call(), &request).begin(leg.call(), request.method());
+        let mut request = Call::carrier(request);
+        let leg = Leg::join(&mut request, Role::Metrics);
+        let stats = self.registry.stats_for(leg.call(), &request);
+        let span = RouteStats::begin(stats, leg.call(), request.method());
         let forward = span.in_scope(|| leg.forward(&mut self.inner, request));
         ResponseFuture { forward, span }
     }

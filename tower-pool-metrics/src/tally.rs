@@ -142,7 +142,8 @@ impl Tally {
     }
 
     #[inline]
-    pub(crate) fn finish(&mut self, ending: Ending, report: &CallReport) {
+    pub(crate) fn finish(&mut self, ending: Ending, report: &CallReport, demand: usize) {
+        self.peak_demand = self.peak_demand.max(demand as u64);
         let counts = &mut self.counts;
         counts.calls += 1;
         counts.reused += u64::from(report.reused() == Some(true));
@@ -162,6 +163,14 @@ impl Tally {
         report.total().into_iter().for_each(|total| self.total.record(total));
         report.server_time().into_iter().for_each(|time| self.server.record(time));
         report.phases().for_each(|(phase, time)| self.phases[phase as usize].record(time));
+    }
+
+    /// Counts a dial, which failed if it has no `time`.
+    pub(crate) fn dialled(&mut self, time: Option<Duration>, lookup: Option<Duration>) {
+        self.counts.dials += 1;
+        self.counts.dial_failures += u64::from(time.is_none());
+        time.into_iter().for_each(|time| self.dial_times.record(time));
+        lookup.into_iter().for_each(|time| self.lookups.record(time));
     }
 
     pub(crate) fn add(&mut self, other: &Self) {

@@ -43,14 +43,25 @@ impl Limits {
     /// Returns by how much the sum has changed.
     #[inline]
     pub(crate) fn note(&mut self, report: &CallReport, began: Option<Instant>) -> i64 {
-        let Some(met) = report.slot_limit() else { return 0 };
-        let lane = usize::from(met.lane);
+        report.slot_limit().map_or(0, |met| self.set(met.lane.into(), met.limit, began))
+    }
+
+    pub(crate) fn merge(&mut self, other: &Self) {
+        other
+            .0
+            .iter()
+            .enumerate()
+            .for_each(|(lane, (limit, since))| _ = self.set(lane, *limit, *since));
+    }
+
+    #[inline]
+    fn set(&mut self, lane: usize, limit: u32, began: Option<Instant>) -> i64 {
         if self.0.len() <= lane {
             self.0.resize(lane + 1, (0, None));
         }
         let (before, since) = self.0[lane];
         if since <= began {
-            self.0[lane] = (met.limit, began);
+            self.0[lane] = (limit, began);
         }
         i64::from(self.0[lane].0) - i64::from(before)
     }
@@ -80,6 +91,20 @@ pub(crate) struct View {
 }
 
 impl View {
+    pub(crate) fn new(route: Route) -> Self {
+        Self {
+            route,
+            counts: Counts::default(),
+            recent: Tally::default(),
+            live: 0,
+            waiting: 0,
+            limits: Limits::default(),
+            sockets: None,
+            unread_for: Vec::new(),
+            running_for: Vec::new(),
+        }
+    }
+
     pub(crate) fn look_at(&mut self, call: &Call, now: Instant) {
         let report = call.report();
         self.limits.note(&report, call.started());
@@ -103,17 +128,7 @@ impl View {
     }
 
     pub(crate) fn sum(views: &[Self]) -> Self {
-        let mut total = Self {
-            route: Route::named("total"),
-            counts: Counts::default(),
-            recent: Tally::default(),
-            live: 0,
-            waiting: 0,
-            limits: Limits::default(),
-            sockets: None,
-            unread_for: Vec::new(),
-            running_for: Vec::new(),
-        };
+        let mut total = Self::new(Route::named("total"));
         for view in views {
             total.counts.add(&view.counts);
             total.recent.add(&view.recent);

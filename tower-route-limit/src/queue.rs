@@ -2,16 +2,15 @@
 
 use std::fmt::Write;
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Poll;
 use std::time::Duration;
 
-use tokio::time::{Instant, Sleep};
+use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Brief, Call, ExchangeEnd, RouteState, SlotLimit, SlotOwner, after,
+    Brief, Call, ExchangeEnd, Handle, RouteState, SlotLimit, SlotOwner, Timer, after,
 };
 use tower_outbound_core::{Error, ErrorKind, Route};
 
@@ -36,7 +35,7 @@ pub(crate) struct Queue {
 
 pub(crate) enum Admission {
     Granted,
-    Queued(Arc<Queue>, usize),
+    Queued(Arc<Handle<Queue>>, usize),
     Refused(Error),
 }
 
@@ -76,25 +75,25 @@ impl Queue {
     }
 
     #[inline]
-    pub(crate) fn admit(self: Arc<Self>, call: &Call) -> Admission {
-        if self.config.adaptive.is_some() {
+    pub(crate) fn admit(queue: Arc<Handle<Self>>, call: &Call) -> Admission {
+        if queue.config.adaptive.is_some() {
             call.start_clock();
         }
-        let entry = self.gate.enter(self.line, call);
+        let entry = queue.gate.enter(queue.line, call);
         let limit =
-            SlotLimit { lane: self.lane.0, limit: self.limit().try_into().unwrap_or(u32::MAX) };
+            SlotLimit { lane: queue.lane.0, limit: queue.limit().try_into().unwrap_or(u32::MAX) };
         match entry {
             Entry::Holding(ticket) => {
-                call.hold_slot(self, ticket, limit, false);
+                call.hold_slot(queue, ticket, limit, false);
                 Admission::Granted
             }
             Entry::Waiting(ticket) => {
-                call.hold_slot(self.clone(), ticket, limit, true);
-                Admission::Queued(self, ticket)
+                call.hold_slot(queue.clone(), ticket, limit, true);
+                Admission::Queued(queue, ticket)
             }
             Entry::Refused(kind) => {
                 call.turn_away(limit);
-                Admission::Refused(self.error(call, kind))
+                Admission::Refused(queue.error(call, kind))
             }
         }
     }
@@ -115,7 +114,7 @@ impl Queue {
         call: &Call,
         timeout: Option<Instant>,
     ) -> Result<(), Error> {
-        let mut sleep = pin!(None::<Sleep>);
+        let mut timer = Timer::default();
         let mut now = None;
         poll_fn(|cx| {
             loop {
@@ -130,10 +129,7 @@ impl Queue {
                 if now.is_some_and(|now| at <= now) {
                     return Poll::Ready(Err(self.error(call, kind)));
                 }
-                if sleep.as_ref().as_pin_ref().is_none_or(|sleep| sleep.deadline() != at) {
-                    sleep.set(Some(tokio::time::sleep_until(at)));
-                }
-                std::task::ready!(sleep.as_mut().as_pin_mut().expect("just set").poll(cx));
+                std::task::ready!(timer.poll_until(at, cx));
                 // Ask once more: a slot may be free by now, or the estimate may have moved.
                 now = Some(Instant::now().max(at));
             }

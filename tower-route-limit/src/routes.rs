@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::Request;
-use tower_outbound_core::internal::{Call, Mutex, RouteTable};
+use tower_outbound_core::internal::{Call, Handle, Mutex, RouteTable};
 use tower_outbound_core::{RequestBody, Route};
 
 use crate::Usage;
@@ -61,7 +61,11 @@ impl Routes {
 
     /// The queue that `request` belongs in.
     #[inline]
-    pub(crate) fn queue_for(&self, call: &Call, request: &Request<RequestBody>) -> Arc<Queue> {
+    pub(crate) fn queue_for(
+        &self,
+        call: &Call,
+        request: &Request<RequestBody>,
+    ) -> Arc<Handle<Queue>> {
         if self.has_connector.load(Relaxed) {
             call.expect_sockets();
         }
@@ -70,7 +74,8 @@ impl Routes {
         let lanes =
             if self.tables.len() > 1 { &self.config.routes.get(route).lanes[..] } else { &[] };
         let lane = lanes.iter().position(|lane| lane.matches(request));
-        self.queue(route, lane.map_or(0, |index| index + 1))
+        let lane = lane.map_or(0, |index| index + 1);
+        self.tables[lane].handle(route, || self.queue(route, lane))
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::task::{Context, Poll, ready};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tower_outbound_core::internal::{Forward, Leg, Role, Spare};
+use tower_outbound_core::internal::{Call, Forward, Handle, Leg, Role, Spare};
 use tower_outbound_core::{BoxError, Error, HttpBody, HttpService, RequestBody, ResponseBody};
 use tower_service::Service;
 
@@ -36,7 +36,7 @@ impl<S: HttpService> RouteLimit<S> {
     fn enqueue(
         &self,
         leg: Leg,
-        queue: Arc<Queue>,
+        queue: Arc<Handle<Queue>>,
         ticket: usize,
         request: Request<RequestBody>,
     ) -> Forward<S::Future> {
@@ -62,10 +62,11 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for RouteLimit<S> {
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (leg, request) = Leg::join(request, Role::Limit);
+        let mut request = Call::carrier(request);
+        let leg = Leg::join(&mut request, Role::Limit);
         let queue = self.shared.routes.queue_for(leg.call(), &request);
         let release_at_head = queue.config.release_at_head;
-        let forward = match queue.admit(leg.call()) {
+        let forward = match Queue::admit(queue, leg.call()) {
             Admission::Granted => leg.forward(&mut self.inner, request),
             Admission::Queued(queue, ticket) => self.enqueue(leg, queue, ticket, request),
             Admission::Refused(error) => leg.reject(error),

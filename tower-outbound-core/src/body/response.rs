@@ -5,10 +5,10 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::{Instant, Sleep};
+use tokio::time::Instant;
 
 use crate::call::{Call, Ending};
-use crate::time::after;
+use crate::time::{Timer, after};
 use crate::{CallHandle, CallReport, Error, ErrorKind, Phase};
 
 /// The body of every response that comes through a layer.
@@ -26,9 +26,11 @@ pub struct ResponseBody {
     silence: Option<Box<Silence>>,
 }
 
+#[derive(Default)]
 struct Silence {
-    sleep: Pin<Box<Sleep>>,
-    running: bool,
+    timer: Timer,
+    /// Present while the reader waits.
+    ends: Option<Instant>,
 }
 
 /// How reading a body into memory ended.
@@ -129,20 +131,16 @@ impl ResponseBody {
         let Some(limit) = self.call.rules().and_then(|rules| rules.idle) else {
             return Poll::Pending;
         };
-        let silence = self.silence.get_or_insert_with(|| {
-            Box::new(Silence { sleep: Box::pin(tokio::time::sleep(limit)), running: false })
-        });
-        if !std::mem::replace(&mut silence.running, true) {
-            silence.sleep.as_mut().reset(after(Instant::now(), limit));
-        }
-        std::task::ready!(silence.sleep.as_mut().poll(cx));
+        let silence = self.silence.get_or_insert_default();
+        let ends = *silence.ends.get_or_insert_with(|| after(Instant::now(), limit));
+        std::task::ready!(silence.timer.poll_until(ends, cx));
         Poll::Ready(self.call.error(ErrorKind::IdleTimeout).with_timeout(limit))
     }
 
     #[inline]
     fn end_silence(&mut self) {
         if let Some(silence) = &mut self.silence {
-            silence.running = false;
+            silence.ends = None;
         }
     }
 

@@ -48,8 +48,7 @@ impl Call {
     pub(super) fn bequeath(&self) -> Option<Box<Inherited>> {
         // After the original request, it may be a copy from a layer that resends.
         let mut state = self.0.state.lock();
-        if self.0.innermost.load(Relaxed) == super::SEALED || state.report.delivery.is_unprocessed()
-        {
+        if self.is_sealed() || state.report.delivery.is_unprocessed() {
             state.earlier = state.earlier.max(Delivery::PossiblyProcessed);
         }
         let budget = self.budget()?.clone();

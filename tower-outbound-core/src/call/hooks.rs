@@ -8,6 +8,7 @@ use http::StatusCode;
 use tokio::time::Instant;
 
 use super::{Call, Stage, State};
+use crate::table::Handle;
 use crate::{CallReport, Delivery, ErrorKind, Phase, Route};
 
 /// How a call or an exchange ended.
@@ -89,6 +90,32 @@ pub trait CallObserver: Send + Sync {
 
     /// Reports, once, that the call `key` has ended.
     fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Instant);
+}
+
+impl<T: SlotOwner> SlotOwner for Handle<T> {
+    #[inline]
+    fn release(&self, key: usize, end: &ExchangeEnd) {
+        self.0.release(key, end);
+    }
+
+    fn describe(&self) -> String {
+        self.0.describe()
+    }
+}
+
+impl<T: CallObserver> CallObserver for Handle<T> {
+    fn route(&self) -> &Route {
+        self.0.route()
+    }
+
+    fn event(&self, key: usize, event: CallEvent) {
+        self.0.event(key, event);
+    }
+
+    #[inline]
+    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Instant) {
+        self.0.finished(key, ending, report, now);
+    }
 }
 
 impl Call {

@@ -172,7 +172,7 @@ impl Call {
             }
             Some(parent) => (parent.clone().nest(request, role), true),
             None => {
-                let inherited = Self::with_current(|outer, _| outer.bequeath()).flatten();
+                let inherited = Self::with_current(Self::bequeath);
                 (Self::open(request, role, inherited, false), true)
             }
         }
@@ -183,7 +183,6 @@ impl Call {
         self.0.innermost.load(Relaxed) < role as u8 && self.0.route.serves(request.uri())
     }
 
-    #[inline]
     fn open(
         request: &mut Request<RequestBody>,
         role: Role,
@@ -244,8 +243,8 @@ impl Call {
     }
 
     /// Gives `request` the body type that carries a record.
-    #[inline]
-    pub(crate) fn carrier<B: HttpBody>(request: Request<B>) -> Request<RequestBody> {
+    #[inline(always)]
+    pub fn carrier<B: HttpBody>(request: Request<B>) -> Request<RequestBody> {
         crate::service::downcast(request).unwrap_or_else(|request| request.map(RequestBody::wrap))
     }
 

@@ -62,7 +62,7 @@ impl<F> Forward<F> {
     }
 
     /// Makes `answer` this layer's result.
-    #[inline]
+    #[inline(always)]
     pub fn conclude(self: Pin<&mut Self>, mut answer: Answer) -> Answer {
         let leg = self.project().leg;
         leg.concluded = true;
@@ -93,7 +93,7 @@ where
     E: Into<BoxError> + 'static,
 {
     /// Polls for the inner service's answer, without yet making it this layer's result.
-    #[inline]
+    #[inline(always)]
     pub fn poll_answer(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
         let this = self.project();
         let (mut step, leg) = (this.step, this.leg);
@@ -126,7 +126,7 @@ where
 
 impl Leg {
     /// The inner future's output, or the cap that it hit.
-    #[inline]
+    #[inline(always)]
     fn poll_sent<F: Future>(
         &mut self,
         future: Pin<&mut F>,
@@ -134,7 +134,8 @@ impl Leg {
     ) -> Poll<Result<F::Output, (Expiry, ErrorKind)>> {
         let innermost = self.is_innermost();
         let (call, sending) = (&self.call, self.sending.as_mut().expect("set when sent"));
-        let polled = call.scope(sending.is_edge(), || future.poll(cx));
+        let scoped = sending.is_edge() || self.owner;
+        let polled = if scoped { call.scope(|| future.poll(cx)) } else { future.poll(cx) };
         if !innermost {
             return polled.map(Ok);
         }
@@ -145,7 +146,7 @@ impl Leg {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept<B: HttpBody>(&mut self, response: Response<B>) -> Response<ResponseBody> {
         match downcast::<Response<ResponseBody>, _>(response) {
             Ok(response) if response.body().belongs_to(&self.call) => response,

@@ -13,7 +13,7 @@ pub use forward::Forward;
 use send::Sending;
 
 use crate::call::{Call, Ending, Role};
-use crate::{Error, HttpBody, HttpService, Phase, RequestBody, ResponseBody, transport};
+use crate::{Error, HttpService, Phase, RequestBody, ResponseBody, transport};
 
 /// What every layer's future resolves to.
 pub type Answer = Result<Response<ResponseBody>, Error>;
@@ -32,10 +32,9 @@ pub struct Leg {
 impl Leg {
     /// Joins the record that `request` carries, or gives it one.
     #[inline]
-    pub fn join<B: HttpBody>(request: Request<B>, role: Role) -> (Self, Request<RequestBody>) {
-        let mut request = Call::carrier(request);
-        let (call, owner) = Call::join(&mut request, role);
-        (Self::new(call, role, owner), request)
+    pub fn join(request: &mut Request<RequestBody>, role: Role) -> Self {
+        let (call, owner) = Call::join(request, role);
+        Self::new(call, role, owner)
     }
 
     /// Begins an attempt of `call` in a record of its own.
@@ -68,7 +67,7 @@ impl Leg {
     ///
     /// An instance that is not ready moves into the future and leaves a clone behind, so the one
     /// that is called is the one that was made ready.
-    #[inline]
+    #[inline(always)]
     pub fn forward<S: HttpService>(
         self,
         inner: &mut S,
@@ -102,14 +101,19 @@ impl Leg {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn send<S: HttpService>(
         mut self,
         inner: &mut S,
         mut request: Request<RequestBody>,
     ) -> Forward<S::Future> {
         let sending = Sending::prepare::<S>(&self.call, &mut request);
-        let future = self.call.scope(sending.is_edge(), || inner.call(request));
+        // Only the transport and the layer that made the record need a scope of their own.
+        let future = if sending.is_edge() || self.owner {
+            self.call.scope(|| inner.call(request))
+        } else {
+            inner.call(request)
+        };
         self.sending = Some(sending);
         Forward::sent(self, future)
     }

@@ -1,16 +1,16 @@
 //! Watching one send to the inner service.
 
 use std::any::TypeId;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use http::Request;
 use http::response::Parts;
-use tokio::time::{Instant, Sleep};
+use tokio::time::Instant;
 
 use crate::call::{Call, Expiry};
 use crate::socket::Socket;
+use crate::time::Timer;
 use crate::transport::{self, Checkout, Transport};
 use crate::{BoxError, Error, ErrorKind, HttpService, RequestBody, ResponseBody};
 
@@ -22,7 +22,7 @@ pub(super) struct Sending {
     new_socket: Option<Arc<Socket>>,
     connected: bool,
     polled: bool,
-    cap: Option<Pin<Box<Sleep>>>,
+    cap: Timer,
 }
 
 impl Sending {
@@ -34,7 +34,7 @@ impl Sending {
             new_socket: None,
             connected: false,
             polled: false,
-            cap: None,
+            cap: Timer::default(),
         };
         if TypeId::of::<S::Body>() != TypeId::of::<ResponseBody>() {
             let transport = Transport::of::<S::Future>();
@@ -82,11 +82,7 @@ impl Sending {
         let Some((expiry, kind)) = call.rules().and_then(|rules| call.next_cap(rules)) else {
             return Poll::Pending;
         };
-        let sleep = self.cap.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(expiry.at)));
-        if sleep.deadline() != expiry.at {
-            sleep.as_mut().reset(expiry.at);
-        }
-        ready!(sleep.as_mut().poll(cx));
+        ready!(self.cap.poll_until(expiry.at, cx));
         Poll::Ready((expiry, kind))
     }
 

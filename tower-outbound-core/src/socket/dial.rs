@@ -15,7 +15,7 @@ use super::io::Watch;
 use super::{Socket, SocketEvent, SocketIo, SocketStatus};
 use crate::call::Call;
 use crate::sync::Mutex;
-use crate::time::after;
+use crate::time::{Timer, after};
 use crate::{BoxError, CallReport, Delivery, Error, ErrorKind, Phase, Route};
 
 /// A dial can outlive its call, so it always has a cap of its own.
@@ -163,7 +163,7 @@ impl Dial {
         }
         // Declared after `watch`, so that a half-open socket is closed before its place is free.
         let mut connect = pin!(connect);
-        let mut sleep = pin!(None::<tokio::time::Sleep>);
+        let mut timer = Timer::default();
         let result = poll_fn(|cx| {
             if self.call.is_some() && !self.is_in_its_call() {
                 self.state.lock().orphaned = true;
@@ -172,10 +172,7 @@ impl Dial {
                 return Poll::Ready(result);
             }
             let Some((due, timeout)) = self.due() else { return Poll::Pending };
-            if sleep.as_ref().as_pin_ref().is_none_or(|sleep| sleep.deadline() != due) {
-                sleep.set(Some(tokio::time::sleep_until(due)));
-            }
-            ready!(sleep.as_mut().as_pin_mut().expect("just set").poll(cx));
+            ready!(timer.poll_until(due, cx));
             Poll::Ready(Err(self.error(ErrorKind::ConnectTimeout).with_timeout(timeout).into()))
         })
         .await;

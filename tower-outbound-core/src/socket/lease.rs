@@ -27,8 +27,7 @@ pub(crate) struct Lease {
     socket: Arc<Socket>,
     key: usize,
     last_read: u64,
-    parting: Parting,
-    ended_at: Option<Instant>,
+    ended: bool,
 }
 
 impl Lease {
@@ -47,7 +46,7 @@ impl Lease {
             socket.tell_keepers(|keeper| keeper.taken(call));
         }
         let last_read = socket.last_read.load(Relaxed);
-        Self { socket: socket.clone(), key, last_read, parting: Parting::Clean, ended_at: None }
+        Self { socket: socket.clone(), key, last_read, ended: false }
     }
 
     pub(crate) fn socket(&self) -> &Arc<Socket> {
@@ -59,18 +58,16 @@ impl Lease {
     }
 
     pub(crate) fn end(mut self, parting: Parting, now: Option<Instant>) {
-        (self.parting, self.ended_at) = (parting, now);
+        self.release(parting, now);
     }
-}
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let socket = &*self.socket;
-        let now = self.ended_at.unwrap_or_else(Instant::now);
+    fn release(&mut self, parting: Parting, now: Option<Instant>) {
+        self.ended = true;
+        let (socket, now) = (&*self.socket, now.unwrap_or_else(Instant::now));
         let mut state = socket.state.lock();
         let (others, user) = (socket.leases.load(Relaxed) - 1, state.users.remove(self.key));
         socket.leases.store(others, Relaxed);
-        match (state.protocol, self.parting) {
+        match (state.protocol, parting) {
             // With another lease, hyper has finished this exchange and reused the socket.
             (Protocol::Http1, Parting::Abandoned | Parting::Unanswered) if others == 0 => {
                 socket.retire_locked(&mut state, CloseReason::Abandoned);
@@ -101,6 +98,14 @@ impl Drop for Lease {
             socket.tell_keepers(|keeper| keeper.released(now));
         } else if others == 0 {
             socket.forget_keepers();
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if !self.ended {
+            self.release(Parting::Clean, None);
         }
     }
 }

@@ -57,7 +57,7 @@ struct Probe(Arc<Socket>);
 
 impl Clone for Probe {
     fn clone(&self) -> Self {
-        Call::with_current(|call, in_transport| in_transport.then(|| call.checked_out(&self.0)));
+        Call::with_current(|call| call.is_sealed().then(|| call.checked_out(&self.0)));
         Self(self.0.clone())
     }
 }

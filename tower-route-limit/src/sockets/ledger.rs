@@ -10,7 +10,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use tower_outbound_core::internal::{Call, Mutex, Socket, SocketStatus};
+use tower_outbound_core::internal::{Call, Handle, Mutex, Socket, SocketStatus};
 use tower_outbound_core::{CloseReason, Protocol};
 
 use super::Keeper;
@@ -236,10 +236,8 @@ impl Ledger {
     /// The queue of this ledger's layer in which `call` has its slot.
     pub(super) fn queue_of(&self, call: &Call) -> Option<Arc<Queue>> {
         let owner: Arc<dyn Any + Send + Sync> = call.slot_owner()?;
-        owner
-            .downcast::<Queue>()
-            .ok()
-            .filter(|queue| queue.ledger_address == ptr::from_ref(self).addr())
+        let queue = owner.downcast::<Handle<Queue>>().ok()?.0.clone();
+        Some(queue).filter(|queue| queue.ledger_address == ptr::from_ref(self).addr())
     }
 
     /// Gives the dial a place, or else puts it on the waiting list.
