@@ -33,7 +33,7 @@ start() {
 eventually() {
   for _ in $(seq 300); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done
   echo "never succeeded: $*" >&2
-  cat "$scratch/log" >&2
+  tail -n 30 "$scratch/log" >&2
   return 1
 }
 

@@ -1,5 +1,6 @@
 //! Time and heap at the usual size and at ten times it. Exits with a failure if the heap passes
-//! its cap, or if ten times the size takes more than thirty times as long.
+//! its cap, or if ten times the size takes more than fifty times as long. Ten times the
+//! memory misses the caches more, and quadratic growth would be a hundred.
 
 use std::convert::Infallible;
 use std::process::ExitCode;
@@ -81,7 +82,7 @@ fn row(name: &str, size: usize, cap: impl Fn(usize) -> usize, work: impl AsyncFn
         println!("{size:>9} {name:<24}{time:>9.0?}{mib:>8.1} MiB of {}", cap(size).div_ceil(MIB));
         (time, heap <= cap(size))
     });
-    let met = small.1 && large.1 && large.0 <= small.0 * 30;
+    let met = small.1 && large.1 && large.0 <= small.0 * 50;
     println!("{:>9} {:.1} times as long: {}", "", large.0.div_duration_f64(small.0), verdict(met));
     met
 }

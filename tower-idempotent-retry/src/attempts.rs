@@ -86,21 +86,13 @@ impl<S: HttpService> Attempts<S> {
             && call.budget().is_none_or(|budget| budget.end_by == Some(budget.head_by))
     }
 
-    pub(crate) async fn begin_with(
-        mut self: Box<Self>,
-        call: Call,
-        first: Forward<S::Future>,
-    ) -> Answer {
+    pub(crate) async fn begin_with(mut self, call: Call, first: Forward<S::Future>) -> Answer {
         let answer;
         (answer, self.reason) = self.race(&call, first).await;
         self.continue_after(call, answer).await
     }
 
-    pub(crate) async fn continue_after(
-        mut self: Box<Self>,
-        call: Call,
-        mut answer: Answer,
-    ) -> Answer {
+    pub(crate) async fn continue_after(mut self, call: Call, mut answer: Answer) -> Answer {
         loop {
             if let (Ok(response), None, true) =
                 (&mut answer, self.reason, self.buffers_response(&call))

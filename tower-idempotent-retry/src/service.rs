@@ -46,9 +46,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
         let mut request = Call::carrier(request);
         let leg = Leg::join(&mut request, Role::Retry);
         let route = self.shared.routes.route_for(leg.call(), &request);
-        // Boxed, since every layer above would otherwise move the request's head with its future.
-        let attempts =
-            Box::new(Attempts::new(leg.call(), &mut request, route, self.shared.clone()));
+        let attempts = Attempts::new(leg.call(), &mut request, route, self.shared.clone());
         if attempts.need_own_records(leg.call()) {
             let first = Leg::attempt(leg.call(), &mut request).forward(&mut self.inner, request);
             let work = attempts.begin_with(leg.call().clone(), first);
@@ -64,7 +62,7 @@ pin_project! {
         #[pin]
         forward: Forward<S::Future>,
         // Held while the first attempt runs, which for nearly every call is the only one.
-        attempts: Option<Box<Attempts<S>>>,
+        attempts: Option<Attempts<S>>,
     }
 }
 

@@ -25,6 +25,7 @@ mod route;
 mod service;
 mod setting;
 mod socket;
+mod striped;
 mod sync;
 mod table;
 mod time;
@@ -58,7 +59,8 @@ pub mod internal {
     pub use crate::socket::{
         Admission, Dial, DialHook, Socket, SocketEvent, SocketKeeper, SocketObserver, SocketStatus,
     };
-    pub use crate::sync::{Mutex, MutexGuard};
+    pub use crate::striped::{StripeKey, Striped, remove_and_shrink};
+    pub use crate::sync::{AtomicUsize, Mutex, MutexGuard};
     pub use crate::table::{Handle, RouteState, RouteTable};
     pub use crate::time::{Brief, Timer, after};
 }

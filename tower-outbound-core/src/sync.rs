@@ -1,4 +1,4 @@
-//! The one lock type, so that a model checker can take its place.
+//! The one lock type and the slot counter's type, so that a model checker can take their place.
 
 use std::sync::{PoisonError, TryLockError};
 
@@ -6,6 +6,8 @@ use std::sync::{PoisonError, TryLockError};
 use shuttle::sync as imp;
 #[cfg(not(outbound_shuttle))]
 use std::sync as imp;
+
+pub use imp::atomic::AtomicUsize;
 
 /// The guard of a [`Mutex`].
 pub type MutexGuard<'a, T> = imp::MutexGuard<'a, T>;

@@ -1,31 +1,31 @@
 //! The live figures of one route, fed by its calls and sockets.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::Method;
 use tokio::time::Instant;
 use tower_outbound_core::internal::{
     Call, CallEvent, CallObserver, Ending, Handle, Mutex, MutexGuard, RouteState, SocketEvent,
-    SocketObserver,
+    SocketObserver, StripeKey, Striped, remove_and_shrink,
 };
 use tower_outbound_core::{CallReport, Route};
 
 use crate::export::{RouteSeries, method_label};
 use crate::registry::Overflow;
 use crate::span::CallSpan;
-use crate::stripe::{self, Live, STRIPES, Stripe};
+use crate::stripe::{Live, Stripe};
 use crate::tally::bump;
 use crate::view::{Limits, SocketGauges, View};
 
 pub(crate) struct RouteStats {
     route: Route,
-    window: Duration,
+    half_window: Duration,
     series: Option<Arc<RouteSeries>>,
     overflow: Option<Arc<Overflow>>,
-    stripes: [OnceLock<Box<Mutex<Stripe>>>; STRIPES],
+    stripes: Striped<Stripe>,
     gauges: Box<Gauges>,
 }
 
@@ -49,21 +49,12 @@ impl RouteStats {
     ) -> Self {
         Self {
             route,
-            window,
+            half_window: window / 2,
             series,
             overflow,
-            stripes: Default::default(),
+            stripes: Striped::default(),
             gauges: Box::default(),
         }
-    }
-
-    #[inline]
-    fn stripe(&self, index: usize) -> MutexGuard<'_, Stripe> {
-        self.stripes[index].get_or_init(|| Box::new(Mutex::new(Stripe::new(self.window)))).lock()
-    }
-
-    fn used_stripes(&self) -> impl Iterator<Item = MutexGuard<'_, Stripe>> {
-        self.stripes.iter().filter_map(|stripe| Some(stripe.get()?.lock()))
     }
 
     /// Follows `call` until it ends.
@@ -72,22 +63,25 @@ impl RouteStats {
         let now = call.started().unwrap_or_else(Instant::now);
         let method = method_label(method);
         let span = CallSpan::new(&stats.route, method);
-        let (demand, index) = (stats.gauges.live.fetch_add(1, Relaxed) + 1, stripe::own_index());
-        let mut stripe = stats.stripe(index);
+        let (demand, index) = (stats.gauges.live.fetch_add(1, Relaxed) + 1, StripeKey::own());
+        let mut stripe = stats.stripes.lock(index);
         let key = stripe.live.insert(Live { call: call.clone(), method, span: span.clone() });
-        stripe.tally_at(now).arrive(now, demand);
+        stripe.tally_at(now, stats.half_window).arrive(now, demand);
         drop(stripe);
         if let Some(series) = &stats.series {
             series.call_began();
         }
-        call.observe(stats, key * STRIPES + index);
+        call.observe(stats, index.with_entry(key).0);
         span
     }
 
     pub(crate) fn view(&self, now: Instant, sockets_known: bool) -> View {
         let (mut view, mut calls) = (View::new(self.route.clone()), Vec::new());
-        for mut stripe in self.used_stripes() {
-            stripe.recent(now).into_iter().for_each(|tally| view.recent.add(tally));
+        for mut stripe in self.stripes.each() {
+            stripe
+                .recent(now, self.half_window)
+                .into_iter()
+                .for_each(|tally| view.recent.add(tally));
             stripe.add_counts_to(&mut view.counts);
             view.limits.merge(&stripe.limits);
             calls.extend(stripe.live.iter().map(|(_, live)| live.call.clone()));
@@ -111,12 +105,16 @@ impl CallObserver for RouteStats {
             CallEvent::Queued => _ = self.gauges.waiting.fetch_add(1, Relaxed),
             CallEvent::Dequeued => _ = self.gauges.waiting.fetch_sub(1, Relaxed),
             CallEvent::StaleConnection => {
-                self.stripe(key % STRIPES).tally_at(Instant::now()).counts.stale += 1
+                self.stripes
+                    .lock(StripeKey(key))
+                    .tally_at(Instant::now(), self.half_window)
+                    .counts
+                    .stale += 1
             }
             CallEvent::Retry { reason, backoff } => {
-                let mut stripe = self.stripe(key % STRIPES);
-                bump(&mut stripe.tally_at(Instant::now()).counts.retries, reason);
-                let span = stripe.live.get(key / STRIPES).map(|live| live.span.clone());
+                let mut stripe = self.stripes.lock(StripeKey(key));
+                bump(&mut stripe.tally_at(Instant::now(), self.half_window).counts.retries, reason);
+                let span = stripe.live.get(StripeKey(key).entry()).map(|live| live.span.clone());
                 drop(stripe);
                 span.into_iter().for_each(|span| span.retry(reason, backoff));
             }
@@ -127,9 +125,9 @@ impl CallObserver for RouteStats {
     #[inline]
     fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Instant) {
         let demand = self.gauges.live.fetch_sub(1, Relaxed);
-        let mut stripe = self.stripe(key % STRIPES);
-        let live = stripe.remove(key / STRIPES);
-        stripe.tally_at(now).finish(ending, report, demand);
+        let mut stripe = self.stripes.lock(StripeKey(key));
+        let live = remove_and_shrink(&mut stripe.live, StripeKey(key).entry());
+        stripe.tally_at(now, self.half_window).finish(ending, report, demand);
         let limit_changed = stripe.limits.note(report, live.call.started()) != 0;
         drop(stripe);
         live.span.finish(ending, report);
@@ -144,16 +142,19 @@ impl CallObserver for RouteStats {
 
 impl SocketObserver for RouteStats {
     fn event(&self, event: SocketEvent) {
-        let stripe = || self.stripe(stripe::own_index());
+        let stripe = || self.stripes.lock(StripeKey::own());
         match event {
             SocketEvent::Moved { from, to } => self.gauges.sockets.lock().shift(from, to),
             SocketEvent::Opened { dial, dns, .. } => {
-                stripe().tally_at(Instant::now()).dialled(Some(dial), dns)
+                stripe().tally_at(Instant::now(), self.half_window).dialled(Some(dial), dns)
             }
-            SocketEvent::DialFailed => stripe().tally_at(Instant::now()).dialled(None, None),
-            SocketEvent::Closed { reason, .. } => {
-                bump(&mut stripe().tally_at(Instant::now()).counts.closes, reason.as_str())
+            SocketEvent::DialFailed => {
+                stripe().tally_at(Instant::now(), self.half_window).dialled(None, None)
             }
+            SocketEvent::Closed { reason, .. } => bump(
+                &mut stripe().tally_at(Instant::now(), self.half_window).counts.closes,
+                reason.as_str(),
+            ),
         }
         self.series.iter().for_each(|series| series.socket_event(event));
     }
@@ -162,10 +163,13 @@ impl SocketObserver for RouteStats {
 impl RouteState for RouteStats {
     fn is_forgettable(&self) -> bool {
         let is_quiet = |mut stripe: MutexGuard<'_, Stripe>| {
-            stripe.recent(Instant::now()).iter().all(|tally| tally.counts.calls == 0)
+            stripe
+                .recent(Instant::now(), self.half_window)
+                .iter()
+                .all(|tally| tally.counts.calls == 0)
         };
         self.overflow.as_ref().is_some_and(|overflow| overflow.needs_room.load(Relaxed))
-            && self.used_stripes().all(is_quiet)
+            && self.stripes.each().all(is_quiet)
     }
 }
 
@@ -175,8 +179,9 @@ impl Drop for RouteStats {
             series.limit_changed(-(self.gauges.exported.lock().sum() as i64));
         }
         if let Some(overflow) = &self.overflow {
-            self.used_stripes()
-                .for_each(|stripe| stripe.add_counts_to(&mut overflow.other.stripe(0).older));
+            self.stripes.each().for_each(|stripe| {
+                stripe.add_counts_to(&mut overflow.other.stripes.lock(StripeKey::own()).older)
+            });
             overflow.routes.fetch_sub(1, Relaxed);
         }
     }

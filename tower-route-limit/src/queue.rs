@@ -8,15 +8,17 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Poll;
 use std::time::Duration;
 
+use slab::Slab;
 use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Brief, Call, ExchangeEnd, Handle, RouteState, SlotLimit, SlotOwner, Timer, after,
+    Brief, Call, ExchangeEnd, Handle, RouteState, SlotLimit, SlotOwner, StripeKey, Striped, Timer,
+    after, remove_and_shrink,
 };
 use tower_outbound_core::{Error, ErrorKind, Route};
 
 use crate::Usage;
 use crate::config::QueueConfig;
-use crate::gate::{Entry, Gate, Turn};
+use crate::gate::{Entry, Gate, HOLDERS_INSPECTED, Occupancy, Turn};
 use crate::sockets::Ledger;
 
 pub(crate) struct Queue {
@@ -25,13 +27,27 @@ pub(crate) struct Queue {
     pub(crate) config: QueueConfig,
     gate: Arc<Gate>,
     line: usize,
-    /// Copies of what the gate and the ledger know, for reading without their locks.
-    limit: AtomicUsize,
+    occupancy: Arc<Occupancy>,
+    /// Calls that found a free slot and no queue, and so never went through the gate.
+    walk_ins: Striped<WalkIns>,
+    /// A copy of what the ledger knows, for reading without its lock.
     pub(crate) sockets: AtomicUsize,
     pub(crate) speaks_http2: AtomicBool,
     /// Tells this layer's queues from those of another limit layer in the same stack.
     pub(crate) ledger_address: usize,
 }
+
+#[derive(Default)]
+struct WalkIns {
+    calls: Slab<Call>,
+    left: u32,
+}
+
+/// Marks the key of a walk-in, as against the ticket of a call that went through the gate.
+const WALK_IN: usize = 1 << (usize::BITS - 1);
+
+/// On a quiet route, one call in this many is timed for the shedder.
+const SAMPLE_EVERY: u32 = 16;
 
 pub(crate) enum Admission {
     Granted,
@@ -47,14 +63,15 @@ impl Queue {
         gate: Arc<Gate>,
         ledger: &Ledger,
     ) -> Self {
-        let (line, limit) = gate.add_line(&config);
+        let (line, occupancy) = gate.add_line(&config);
         Self {
             route,
             lane,
             config,
             gate,
             line,
-            limit: AtomicUsize::new(limit),
+            occupancy,
+            walk_ins: Striped::default(),
             sockets: AtomicUsize::new(0),
             speaks_http2: AtomicBool::new(false),
             ledger_address: std::ptr::from_ref(ledger).addr(),
@@ -62,12 +79,12 @@ impl Queue {
     }
 
     pub(crate) fn limit(&self) -> usize {
-        self.limit.load(Relaxed)
+        self.occupancy.limit()
     }
 
     /// `limit` is read under the gate's lock, so that of two changes the later one holds.
     pub(crate) fn reconfigure(&self, limit: impl FnOnce() -> usize) {
-        self.gate.set_limit(self.line, limit, &self.limit);
+        self.gate.set_limit(self.line, limit);
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -79,7 +96,7 @@ impl Queue {
         if queue.config.adaptive.is_some() {
             call.start_clock();
         }
-        let entry = queue.gate.enter(queue.line, call);
+        let entry = queue.walk_in(call).unwrap_or_else(|| queue.gate.enter(queue.line, call));
         let limit =
             SlotLimit { lane: queue.lane.0, limit: queue.limit().try_into().unwrap_or(u32::MAX) };
         match entry {
@@ -87,7 +104,13 @@ impl Queue {
                 call.hold_slot(queue, ticket, limit, false);
                 Admission::Granted
             }
-            Entry::Waiting(ticket) => {
+            Entry::Waiting { ticket, is_first } => {
+                if is_first {
+                    queue
+                        .walk_ins(usize::MAX)
+                        .iter()
+                        .for_each(|it| it.read_ahead(queue.config.read_ahead));
+                }
                 call.hold_slot(queue.clone(), ticket, limit, true);
                 Admission::Queued(queue, ticket)
             }
@@ -96,6 +119,28 @@ impl Queue {
                 Admission::Refused(queue.error(call, kind))
             }
         }
+    }
+
+    #[inline]
+    fn walk_in(&self, call: &Call) -> Option<Entry> {
+        if !self.occupancy.try_take() {
+            return None;
+        }
+        let stripe = StripeKey::own();
+        let key = stripe.with_entry(self.walk_ins.lock(stripe).calls.insert(call.clone()));
+        // A first waiter that came in between has missed this call.
+        if self.occupancy.is_guarded() {
+            call.read_ahead(self.config.read_ahead);
+        }
+        Some(Entry::Holding(key.0 | WALK_IN))
+    }
+
+    fn walk_ins(&self, most_per_thread: usize) -> Vec<Call> {
+        let mut calls = Vec::new();
+        for stripe in self.walk_ins.each() {
+            calls.extend(stripe.calls.iter().take(most_per_thread).map(|(_, call)| call.clone()));
+        }
+        calls
     }
 
     /// How long `call` may wait, for a slot and a socket together.
@@ -154,7 +199,18 @@ impl Queue {
 impl SlotOwner for Queue {
     #[inline]
     fn release(&self, ticket: usize, end: &ExchangeEnd) {
-        self.gate.leave(ticket, end, &self.limit);
+        if ticket & WALK_IN == 0 {
+            return self.gate.leave(ticket, end);
+        }
+        let key = StripeKey(ticket & !WALK_IN);
+        let mut stripe = self.walk_ins.lock(key);
+        let call = remove_and_shrink(&mut stripe.calls, key.entry());
+        stripe.left = (stripe.left + 1) % SAMPLE_EVERY;
+        let sampled = stripe.left == 0 && end.now.is_some();
+        drop(stripe);
+        if self.occupancy.give_back() || sampled {
+            self.gate.freed(self.line, &call, end);
+        }
     }
 
     fn describe(&self) -> String {
@@ -169,7 +225,8 @@ impl SlotOwner for Queue {
         if seen.usage.waiting > 1 {
             _ = write!(text, ", {} waiting", seen.usage.waiting);
         }
-        if let Some(since) = seen.oldest_holders.iter().find_map(Call::unread_since) {
+        let holders = [self.walk_ins(HOLDERS_INSPECTED), seen.oldest_holders].concat();
+        if let Some(since) = holders.iter().find_map(Call::unread_since) {
             text.push_str(", an unread response holds a slot");
             if let Some(since) = since {
                 _ = write!(text, " for {}", Brief(since.elapsed()));

@@ -40,7 +40,7 @@ impl Routes {
         let lanes = config.all_routes().map(|route| route.lanes.len()).max().unwrap_or(0);
         Self {
             tables: (0..=lanes).map(|_| RouteTable::default()).collect(),
-            shared_gate: config.total_calls.map(Gate::new),
+            shared_gate: config.total_calls.map(|total| Gate::new(Some(total))),
             changed: Mutex::default(),
             has_connector: AtomicBool::new(false),
             ledger: Arc::new(Ledger::new(
@@ -85,7 +85,7 @@ impl Routes {
 
     #[cold]
     fn new_queue(&self, route: &Route, lane: usize) -> Queue {
-        let gate = self.shared_gate.clone().unwrap_or_else(|| Gate::new(usize::MAX));
+        let gate = self.shared_gate.clone().unwrap_or_else(|| Gate::new(None));
         let name = self.config.routes.get(route).lane(lane).map(|lane| lane.name.clone());
         Queue::new(
             route.clone(),

@@ -1,18 +1,19 @@
 //! The lock around the slot state machine, and the waking that happens outside it.
 
+mod line;
 mod list;
+mod occupancy;
 mod slots;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tower_outbound_core::internal::{Alarm, AlarmGuard, Call, ExchangeEnd, Mutex, set_alarm};
 
-pub(crate) use slots::{Entry, Inspection, Turn};
+pub(crate) use occupancy::Occupancy;
+pub(crate) use slots::{Entry, HOLDERS_INSPECTED, Inspection, Turn};
 use slots::{Slots, Wakeups};
 
 use crate::config::QueueConfig;
@@ -24,12 +25,11 @@ const NUDGE_AFTER: Duration = Duration::from_millis(2);
 pub(crate) struct Gate(Mutex<(Slots, Option<AlarmGuard>)>);
 
 impl Gate {
-    pub(crate) fn new(total: usize) -> Arc<Self> {
+    pub(crate) fn new(total: Option<usize>) -> Arc<Self> {
         Arc::new(Self(Mutex::new((Slots::new(total), None))))
     }
 
-    /// Returns the new line and its limit.
-    pub(crate) fn add_line(&self, config: &QueueConfig) -> (usize, usize) {
+    pub(crate) fn add_line(&self, config: &QueueConfig) -> (usize, Arc<Occupancy>) {
         self.0.lock().0.add_line(config)
     }
 
@@ -54,18 +54,16 @@ impl Gate {
         self.0.lock().0.poll_turn(ticket, call, waker)
     }
 
-    #[inline]
-    pub(crate) fn leave(self: &Arc<Self>, ticket: usize, end: &ExchangeEnd, limit: &AtomicUsize) {
-        self.change(|slots, wakeups| slots.leave(ticket, end, limit, wakeups));
+    pub(crate) fn leave(self: &Arc<Self>, ticket: usize, end: &ExchangeEnd) {
+        self.change(|slots, wakeups| slots.leave(ticket, end, wakeups));
     }
 
-    pub(crate) fn set_limit(
-        self: &Arc<Self>,
-        line: usize,
-        limit: impl FnOnce() -> usize,
-        copy: &AtomicUsize,
-    ) {
-        self.change(|slots, wakeups| copy.store(slots.set_limit(line, limit(), wakeups), Relaxed));
+    pub(crate) fn freed(self: &Arc<Self>, line: usize, call: &Call, end: &ExchangeEnd) {
+        self.change(|slots, wakeups| slots.freed(line, call, end, wakeups));
+    }
+
+    pub(crate) fn set_limit(self: &Arc<Self>, line: usize, limit: impl FnOnce() -> usize) {
+        self.change(|slots, wakeups| slots.set_limit(line, limit(), wakeups));
     }
 
     pub(crate) fn set_total(self: &Arc<Self>, total: usize) {

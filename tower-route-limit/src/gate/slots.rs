@@ -2,55 +2,35 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::task::Waker;
 
 use slab::Slab;
 use tokio::time::Instant;
 use tower_outbound_core::ErrorKind;
-use tower_outbound_core::internal::{Call, ExchangeEnd};
+use tower_outbound_core::internal::{Call, ExchangeEnd, remove_and_shrink};
 
+use super::line::Line;
 use super::list::{List, Node};
-use crate::adaptive::Controller;
+use super::occupancy::Occupancy;
 use crate::config::QueueConfig;
-use crate::shed::Shedder;
 use crate::{Fairness, Usage};
 
 /// How many holders an error message looks through for an unread response.
-const HOLDERS_INSPECTED: usize = 8;
-
-/// Storage beyond this is given back once nothing uses it.
-const KEPT_CAPACITY: usize = 256;
+pub(crate) const HOLDERS_INSPECTED: usize = 8;
 
 pub(super) struct Slots {
     tickets: Slab<Node<Ticket>>,
     lines: Slab<Line>,
-    /// Oldest first. Those not yet asked to read ahead are at the end.
+    /// Calls that got their slot here, oldest first. Those not yet asked to read ahead are at the end.
     holders: List,
     total: usize,
+    has_total: bool,
     waiting: usize,
     /// Lines that have a waiter and room for it, in the order in which they get the total's slots.
     turns: VecDeque<usize>,
     /// Unfair lines with a free slot that only a woken waiter knows of.
     unclaimed: Vec<usize>,
-}
-
-/// The slots and the queue of one lane of one route.
-struct Line {
-    limit: usize,
-    configured_limit: usize,
-    in_use: usize,
-    waiters: List,
-    max_queue: usize,
-    fairness: Fairness,
-    read_ahead: u32,
-    has_turn: bool,
-    /// Waiters that were woken in this `round` and have not come yet.
-    woken: usize,
-    round: u32,
-    shedder: Option<Shedder>,
-    adaptive: Option<Box<Controller>>,
 }
 
 struct Ticket {
@@ -66,7 +46,7 @@ enum Status {
 
 pub(crate) enum Entry {
     Holding(usize),
-    Waiting(usize),
+    Waiting { ticket: usize, is_first: bool },
     Refused(ErrorKind),
 }
 
@@ -107,48 +87,24 @@ impl Wakeups {
     }
 }
 
-impl Line {
-    fn free(&self) -> usize {
-        self.limit.saturating_sub(self.in_use)
-    }
-
-    fn shed_at(&mut self, call: &Call) -> Option<Instant> {
-        self.shedder.as_mut()?.give_up_at(call.budget()?.head_by)
-    }
-}
-
 impl Slots {
-    pub(super) fn new(total: usize) -> Self {
+    pub(super) fn new(total: Option<usize>) -> Self {
         Self {
             tickets: Slab::new(),
             lines: Slab::with_capacity(1),
             holders: List::EMPTY,
-            total,
+            total: total.unwrap_or(usize::MAX),
+            has_total: total.is_some(),
             waiting: 0,
             turns: VecDeque::new(),
             unclaimed: Vec::new(),
         }
     }
 
-    pub(super) fn add_line(&mut self, config: &QueueConfig) -> (usize, usize) {
-        let adaptive =
-            config.adaptive.map(|bounds| Box::new(Controller::new(bounds, config.limit)));
-        let limit = adaptive.as_ref().map_or(config.limit, |controller| controller.limit());
-        let line = Line {
-            limit,
-            configured_limit: config.limit,
-            in_use: 0,
-            waiters: List::EMPTY,
-            max_queue: config.max_queue,
-            fairness: config.fairness,
-            read_ahead: config.read_ahead,
-            has_turn: false,
-            woken: 0,
-            round: 0,
-            shedder: config.shed.then(Shedder::default),
-            adaptive,
-        };
-        (self.lines.insert(line), limit)
+    pub(super) fn add_line(&mut self, config: &QueueConfig) -> (usize, Arc<Occupancy>) {
+        let line = Line::new(config, self.has_total);
+        let occupancy = line.occupancy.clone();
+        (self.lines.insert(line), occupancy)
     }
 
     pub(super) fn remove_line(&mut self, id: usize) {
@@ -158,17 +114,15 @@ impl Slots {
         self.unclaimed.retain(|other| *other != id);
     }
 
-    #[inline]
-    fn has_room(&self, id: usize) -> bool {
-        self.lines[id].free() > 0 && self.holders.len() < self.total
+    pub(super) fn enter(&mut self, id: usize, call: &Call) -> Entry {
+        self.lines[id].occupancy.guard();
+        let has_room = self.lines[id].has_room_for(None) && self.holders.len() < self.total;
+        let entry = if has_room { self.admit(id, call) } else { self.enqueue(id, call) };
+        self.lines[id].unguard_if_calm();
+        entry
     }
 
-    /// A fair line hands each free slot to a waiter at once, so if it has room nobody is waiting.
-    #[inline]
-    pub(super) fn enter(&mut self, id: usize, call: &Call) -> Entry {
-        if !self.has_room(id) {
-            return self.enqueue(id, call);
-        }
+    fn admit(&mut self, id: usize, call: &Call) -> Entry {
         let status = Status::Holding { claimed: true, reads_ahead: false };
         let key = self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
         self.hold(id, key);
@@ -177,7 +131,7 @@ impl Slots {
 
     #[inline]
     fn hold(&mut self, id: usize, key: usize) {
-        self.lines[id].in_use += 1;
+        self.lines[id].occupancy.take();
         self.holders.push(&mut self.tickets, key);
         if self.waiting > 0 {
             self.ask_holders_to_read_ahead();
@@ -202,7 +156,7 @@ impl Slots {
         self.waiting += 1;
         self.offer_turn(id);
         self.ask_holders_to_read_ahead();
-        Entry::Waiting(key)
+        Entry::Waiting { ticket: key, is_first: self.lines[id].waiters.len() == 1 }
     }
 
     fn ask_holders_to_read_ahead(&mut self) {
@@ -227,7 +181,9 @@ impl Slots {
         let (id, line) = (ticket.line, &mut self.lines[ticket.line]);
         match &mut ticket.status {
             Status::Holding { claimed, .. } => *claimed = true,
-            Status::Waiting { .. } if line.free() > 0 && self.holders.len() < self.total => {
+            Status::Waiting { .. }
+                if line.has_room_for(Some(key)) && self.holders.len() < self.total =>
+            {
                 self.grant(id, key, true);
             }
             Status::Waiting { waker: known, woken_in } => {
@@ -260,49 +216,40 @@ impl Slots {
     fn grant(&mut self, id: usize, key: usize, claimed: bool) -> Option<Waker> {
         let waker = self.dequeue(id, key, Status::Holding { claimed, reads_ahead: false });
         self.hold(id, key);
+        self.lines[id].unguard_if_calm();
         waker
     }
 
     /// Gives back a slot or a place in the queue. Returns the call, to be dropped outside the lock.
-    #[inline]
-    pub(super) fn leave(
-        &mut self,
-        key: usize,
-        end: &ExchangeEnd,
-        limit: &AtomicUsize,
-        wakeups: &mut Wakeups,
-    ) -> Call {
+    pub(super) fn leave(&mut self, key: usize, end: &ExchangeEnd, wakeups: &mut Wakeups) -> Call {
         let ticket = &self.tickets[key].value;
-        let id = ticket.line;
-        let line = &mut self.lines[id];
+        let (id, line) = (ticket.line, &mut self.lines[ticket.line]);
         if let Status::Holding { claimed, .. } = ticket.status {
-            if let (true, Some(now)) = (claimed, end.now) {
-                let budget = ticket.call.budget();
-                if let (Some(shedder), Some(budget)) = (&mut line.shedder, budget) {
-                    shedder.record(end, budget);
-                    if line.waiters.len() > 0 {
-                        shedder.still_saturated(now);
-                    }
-                }
-                if let Some(new) = line.adaptive.as_mut().and_then(|it| it.record(end, line.in_use))
-                {
-                    line.limit = new;
-                    limit.store(new, Relaxed);
-                }
+            if claimed {
+                line.learn(&ticket.call, end);
             }
-            line.in_use -= 1;
+            line.occupancy.give_back();
             self.holders.remove(&mut self.tickets, key);
         } else {
             self.dequeue(id, key, Status::Holding { claimed: false, reads_ahead: false });
+            self.lines[id].unguard_if_calm();
         }
-        let call = self.tickets.remove(key).value.call;
-        if self.waiting > 0 {
-            self.offer_turn(id);
-            self.dispatch(wakeups);
-        } else if self.tickets.capacity() > KEPT_CAPACITY && self.tickets.is_empty() {
-            self.tickets = Slab::new();
-        }
-        call
+        self.offer_turn(id);
+        self.dispatch(wakeups);
+        remove_and_shrink(&mut self.tickets, key).value.call
+    }
+
+    /// Passes on a slot that `call` took and gave back without the lock.
+    pub(super) fn freed(
+        &mut self,
+        id: usize,
+        call: &Call,
+        end: &ExchangeEnd,
+        wakeups: &mut Wakeups,
+    ) {
+        self.lines[id].learn(call, end);
+        self.offer_turn(id);
+        self.dispatch(wakeups);
     }
 
     fn offer_turn(&mut self, id: usize) {
@@ -366,16 +313,10 @@ impl Slots {
         self.dispatch(wakeups);
     }
 
-    /// Returns the limit now in force.
-    pub(super) fn set_limit(&mut self, id: usize, limit: usize, wakeups: &mut Wakeups) -> usize {
-        let line = &mut self.lines[id];
-        if mem::replace(&mut line.configured_limit, limit) != limit {
-            line.limit =
-                line.adaptive.as_mut().map_or(limit, |controller| controller.restart(limit));
-        }
+    pub(super) fn set_limit(&mut self, id: usize, limit: usize, wakeups: &mut Wakeups) {
+        self.lines[id].configure_limit(limit);
         self.offer_turn(id);
         self.dispatch(wakeups);
-        self.lines[id].limit
     }
 
     pub(super) fn set_total(&mut self, total: usize, wakeups: &mut Wakeups) {
@@ -394,8 +335,8 @@ impl Slots {
             std::iter::successors(self.holders.first(), |key| List::after(&self.tickets, *key));
         Inspection {
             usage: Usage {
-                limit: line.limit,
-                in_use: line.in_use,
+                limit: line.occupancy.limit(),
+                in_use: line.occupancy.in_use(),
                 waiting: line.waiters.len(),
                 sockets: 0,
             },
