@@ -23,6 +23,8 @@ pub struct DeadlineService<S> {
 }
 
 impl<S> DeadlineService<S> {
+    tower_outbound_core::always_ready!();
+
     pub(crate) fn new(inner: S, plans: PerRoute<Plan>, has_connector: bool) -> Self {
         Self { inner, plans: Arc::new(plans), has_connector }
     }
@@ -69,6 +71,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
 pin_project! {
     /// The future of [`DeadlineService`].
     #[derive(Debug)]
+    #[must_use = "futures do nothing unless polled"]
     pub struct ResponseFuture<F> {
         #[pin]
         forward: Forward<F>,

@@ -27,6 +27,8 @@ pub(crate) struct Shared<S> {
 }
 
 impl<S: HttpService> IdempotentRetry<S> {
+    tower_outbound_core::always_ready!();
+
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
         Self { shared: Arc::new(Shared { routes, spare: Spare::new(&inner) }), inner }
     }
@@ -58,6 +60,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
 
 pin_project! {
     /// The future of [`IdempotentRetry`].
+    #[must_use = "futures do nothing unless polled"]
     pub struct ResponseFuture<S: HttpService> {
         #[pin]
         forward: Forward<S::Future>,

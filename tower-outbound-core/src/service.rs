@@ -46,6 +46,18 @@ where
     type Body = B;
 }
 
+/// Defines `ready` on a service that takes any request body.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! always_ready {
+    () => {
+        /// Does what `ServiceExt::ready` does, without needing the request's type to be named.
+        pub async fn ready(&mut self) -> Result<&mut Self, $crate::Error> {
+            Ok(self)
+        }
+    };
+}
+
 /// A copy of the inner service for calls that queue or retry to clone when their turn comes, so
 /// that other calls need no clone.
 pub struct Spare<S>(Mutex<S>);

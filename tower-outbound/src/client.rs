@@ -63,6 +63,8 @@ impl Client {
         self.send(request)
     }
 
+    tower_outbound_core::always_ready!();
+
     /// The stack is always ready, so it can be called without asking.
     fn begin<B: HttpBody>(&self, request: Request<B>) -> ResponseFuture {
         ResponseFuture { inner: self.0.stack.clone().call(request) }

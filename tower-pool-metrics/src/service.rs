@@ -43,6 +43,10 @@ pub struct Measured<S> {
     registry: Arc<Registry>,
 }
 
+impl<S> Measured<S> {
+    tower_outbound_core::always_ready!();
+}
+
 impl<S: HttpService, B: HttpBody> Service<Request<B>> for Measured<S> {
     type Response = Response<ResponseBody>;
     type Error = Error;
@@ -66,6 +70,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for Measured<S> {
 pin_project! {
     /// The future of [`Measured`].
     #[derive(Debug)]
+    #[must_use = "futures do nothing unless polled"]
     pub struct ResponseFuture<F> {
         #[pin]
         forward: Forward<F>,

@@ -28,6 +28,8 @@ struct Shared<S> {
 }
 
 impl<S: HttpService> RouteLimit<S> {
+    tower_outbound_core::always_ready!();
+
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
         Self { shared: Arc::new(Shared { routes, spare: Spare::new(&inner) }), inner }
     }
@@ -78,6 +80,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for RouteLimit<S> {
 pin_project! {
     /// The future of [`RouteLimit`]. Dropping it gives up the call's place or slot.
     #[derive(Debug)]
+    #[must_use = "futures do nothing unless polled"]
     pub struct ResponseFuture<F> {
         #[pin]
         forward: Forward<F>,

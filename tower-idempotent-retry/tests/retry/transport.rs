@@ -238,3 +238,16 @@ async fn a_body_that_hyper_does_not_read_is_no_proof() {
         .await;
     assert_eq!((error.unwrap_err().delivery(), upstream.count()), (Delivery::PossiblyProcessed, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_closes_before_any_write_proves_a_post_unsent_to_a_connector_layer() {
+    let dialer = Dialer::slow(&Upstream::raw(|_, _closed_at_once| async {}), ms(10));
+    let watched = report(
+        &mut layer().layer(hyper_client(ConnectorLayer::default().layer(dialer.clone()))),
+        post(API, "order"),
+    )
+    .await;
+    assert_eq!((watched.delivery(), watched.attempts()), (Delivery::NeverSent, 3));
+    let unwatched = report(&mut layer().layer(hyper_client(dialer)), post(API, "order")).await;
+    assert_eq!((unwatched.delivery(), unwatched.attempts()), (Delivery::PossiblyProcessed, 1));
+}

@@ -42,7 +42,9 @@ impl Watch {
     #[inline]
     fn is_shut(&mut self) -> bool {
         if !self.shut && self.socket.is_retiring() {
-            self.shut = self.socket.state.lock().is_closable();
+            let mut state = self.socket.state.lock();
+            state.shut = state.is_closable();
+            self.shut = state.shut;
         }
         self.shut
     }

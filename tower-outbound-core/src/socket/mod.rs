@@ -32,7 +32,7 @@ pub use stages::{TimedResolver, TimedTcp};
 use crate::call::Call;
 use crate::sync::Mutex;
 use crate::time::nanos;
-use crate::transport::Checkout;
+use crate::transport::{Checkout, Witness};
 
 /// How long a peer may leave the last bytes of an upload unread before its socket counts as idle.
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
@@ -67,6 +67,8 @@ struct State {
     tracked: bool,
     /// It was written to with no lease, by a request that none of our layers saw.
     foreign_use: bool,
+    /// We have closed it, and it accepts no more writes.
+    shut: bool,
     opened: Option<Instant>,
     idle_since: Instant,
     close_reason: Option<CloseReason>,
@@ -117,6 +119,7 @@ impl Socket {
                 answered: false,
                 tracked,
                 foreign_use: false,
+                shut: false,
                 opened: None,
                 idle_since: created,
                 close_reason: None,
@@ -227,11 +230,17 @@ impl Socket {
         }
     }
 
-    /// Whether hyper cancels a request on this socket only before sending it. On HTTP/2 it also
-    /// cancels requests that the server has received.
-    pub(crate) fn drops_only_unsent(&self) -> bool {
+    /// What this socket tells about a request that failed on it. One that we shut had no lease at
+    /// the time, so the call came later.
+    pub(crate) fn witness(&self) -> Witness {
         let state = self.state.lock();
-        !self.written.load(Relaxed) || (state.answered && state.protocol == Protocol::Http1)
+        if state.shut || !self.written.load(Relaxed) {
+            Witness::CarriedNothing
+        } else if state.answered && state.protocol == Protocol::Http1 {
+            Witness::Http1
+        } else {
+            Witness::Nothing
+        }
     }
 
     pub(crate) fn proved_stale(&self) {

@@ -16,24 +16,36 @@ pub(crate) struct Evidence {
     pub(crate) upload_polled: bool,
 }
 
+/// What the socket of a failed send can tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Witness {
+    Nothing,
+    /// It is known to speak HTTP/1.1.
+    Http1,
+    /// No byte was written to it since the call took it.
+    CarriedNothing,
+}
+
 impl Evidence {
     fn untouched(self) -> bool {
         !self.checked_out && !self.upload_polled
     }
 
     /// The delivery of an attempt that failed with `symptom`.
-    ///
-    /// `only_unsent` says that the connection can have been given up only before sending.
     pub(crate) fn after_error(
         self,
         transport: Transport,
         symptom: Symptom,
-        only_unsent: bool,
+        socket: Witness,
     ) -> Delivery {
         let last_send = match symptom {
             _ if symptom.is_connect() && !self.upload_polled => Delivery::NeverSent,
             Symptom::Invalid => Delivery::NeverSent,
-            Symptom::Canceled if only_unsent => Delivery::NeverSent,
+            Symptom::Canceled | Symptom::Lost if socket == Witness::CarriedNothing => {
+                Delivery::NeverSent
+            }
+            // On HTTP/2, hyper also cancels requests that the server has received.
+            Symptom::Canceled if socket == Witness::Http1 => Delivery::NeverSent,
             Symptom::StreamRefused | Symptom::GoneAway => Delivery::Refused,
             _ => Delivery::PossiblyProcessed,
         };

@@ -8,7 +8,7 @@ mod symptom;
 
 use std::any::TypeId;
 
-pub(crate) use evidence::Evidence;
+pub(crate) use evidence::{Evidence, Witness};
 #[cfg(feature = "tonic")]
 pub(crate) use grpc::grpc_status;
 pub(crate) use legacy::{Checkout, take_socket, with_probe};
@@ -52,10 +52,10 @@ pub(crate) fn send_error(
     cause: BoxError,
 ) -> Error {
     let symptom = Symptom::of(&*cause);
-    let mut stale = false;
+    let (witness, mut stale) = (socket.map_or(Witness::Nothing, Socket::witness), false);
     let judged = call.settle_delivery(|evidence| {
         stale = evidence.reused && symptom.suggests_stale_connection();
-        evidence.after_error(transport, symptom, socket.is_some_and(Socket::drops_only_unsent))
+        evidence.after_error(transport, symptom, witness)
     });
     if let Some(error) = call.upload_error() {
         return error;

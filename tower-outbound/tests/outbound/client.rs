@@ -7,7 +7,7 @@ use http_body_util::{BodyExt, Empty, Full, StreamBody};
 use hyper_util::client::legacy::connect::{HttpConnector, HttpInfo};
 use hyper_util::rt::TokioExecutor;
 use testkit::{Reply, Upstream, get, read, request, streaming, tls};
-use tower::{ServiceBuilder, ServiceExt};
+use tower::{Service, ServiceBuilder, ServiceExt};
 use tower_outbound::deadline::DeadlineLayer;
 use tower_outbound::limit::{Fairness, RouteLimitLayer};
 use tower_outbound::metrics::PoolMetrics;
@@ -40,7 +40,7 @@ async fn the_stack_takes_any_body_over_real_sockets_and_hides_nothing() {
     });
     let responses = [
         client.clone().oneshot(put().body(Empty::<bytes::Bytes>::new()).unwrap()).await,
-        client.clone().oneshot(put().body(String::from("text")).unwrap()).await,
+        client.clone().ready().await.unwrap().call(put().body(String::from("text")).unwrap()).await,
         client
             .clone()
             .oneshot(put().body(Full::new(std::collections::VecDeque::from(*b"any Buf"))).unwrap())

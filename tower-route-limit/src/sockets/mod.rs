@@ -1,5 +1,6 @@
 //! The connector layer's side of the limit: how many sockets a route may have, and for how long.
 
+mod books;
 mod keep_alive;
 mod keeper;
 mod ledger;
@@ -50,7 +51,7 @@ async fn wait_for_place(
 ) -> Result<(), Error> {
     let timeout = timeout_of(&dial, &queue);
     let resume_with = dial.enter(Phase::Queue);
-    let mut interval = ledger::HANDOVER;
+    let mut interval = books::HANDOVER;
     let next_review = |interval| {
         let at = Instant::now() + interval;
         timeout.map_or(at, |timeout| timeout.at.min(at))
