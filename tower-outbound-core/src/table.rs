@@ -1,5 +1,14 @@
 //! Per-route state that is forgotten once the route is idle.
 
+#![cfg_attr(
+    outbound_shuttle,
+    allow(
+        clippy::modulo_one,
+        clippy::unnecessary_min_or_max,
+        reason = "tiny sizes for the model checker"
+    )
+)]
+
 use std::cell::RefCell;
 use std::fmt;
 use std::ops::Deref;
