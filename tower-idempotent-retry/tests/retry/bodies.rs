@@ -211,3 +211,17 @@ async fn a_response_larger_than_the_buffer_streams_on_whole() {
         chunks(100, 100).collect().await.unwrap().to_bytes()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_response_to_a_plain_post_is_not_held_back() {
+    let (mock, mut inner) = mock();
+    let call = tokio::spawn(
+        IdempotentRetryLayer::new()
+            .buffer_responses(1000)
+            .layer(mock)
+            .call(testkit::post(API, "order")),
+    );
+    let (_open, body) = streaming();
+    inner.next().await.reply(Reply::ok().body(body));
+    tokio::time::timeout(ms(1), call).await.unwrap().unwrap().unwrap();
+}

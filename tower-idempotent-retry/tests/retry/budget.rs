@@ -44,7 +44,7 @@ async fn an_outage_sees_a_fifth_more_load_and_the_budget_refills_only_with_time_
     assert_eq!(report(&mut service, get("http://other.test")).await.attempts(), 3);
 
     for index in 0..20_000 {
-        service.call(get(format!("http://{index}.test/ok"))).await.unwrap();
+        service.call(get(format!("http://{}.test/ok", index / 2))).await.unwrap();
     }
     assert_eq!(outcome(report(&mut service, get(API)).await), (1, StopReason::BudgetExhausted));
     for _ in 0..4 {
@@ -84,4 +84,30 @@ async fn the_budget_is_exact_across_threads_and_services() {
         futures_util::future::try_join_all(tasks).await.unwrap().into_iter().sum::<usize>(),
         4000 + 1000
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_retry_is_forgiven_one_window_after_it_was_made() {
+    let (mut service, _) = failing(&eager().attempts(7).budget(RetryBudget::new(0.0, 1, secs(10))));
+    for (wait, retries) in [(0, 6), (6, 4), (3, 0), (1, 6), (5, 0), (1, 4)] {
+        tokio::time::sleep(secs(wait)).await;
+        assert_eq!(report(&mut service, get(API)).await.attempts(), 1 + retries);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_is_not_made_costs_nothing() {
+    let layer = eager().replay_buffer(0).budget(RetryBudget::new(0.0, 1, secs(1)));
+    let mut client = crate::client(&layer, &crate::statuses(&[503]));
+    for _ in 0..3 {
+        let upload = testkit::request("PUT", API, testkit::full("too large"));
+        assert_eq!(outcome(report(&mut client, upload).await), (1, StopReason::NotReplayable));
+    }
+    assert_eq!(outcome(report(&mut client, get(API)).await), (2, StopReason::BudgetExhausted));
+}
+
+#[test]
+#[should_panic = "`budget.ratio`"]
+fn a_negative_ratio_is_refused() {
+    RetryBudget::new(-0.1, 10, secs(10));
 }

@@ -187,3 +187,14 @@ async fn response_headers_commit_a_grpc_call() {
         (1, Final)
     );
 }
+
+#[test]
+fn a_grpc_method_that_could_match_nothing_is_refused() {
+    for method in ["Get", "test.Echo/", "//Get", "a/b/c"] {
+        assert!(
+            std::panic::catch_unwind(|| drop(IdempotentRetryLayer::new().grpc_methods([method])))
+                .is_err(),
+            "{method}"
+        );
+    }
+}

@@ -251,3 +251,12 @@ async fn a_connection_that_closes_before_any_write_proves_a_post_unsent_to_a_con
     let unwatched = report(&mut layer().layer(hyper_client(dialer)), post(API, "order")).await;
     assert_eq!((unwatched.delivery(), unwatched.attempts()), (Delivery::PossiblyProcessed, 1));
 }
+
+#[tokio::test]
+async fn a_conditional_write_that_never_left_is_resent() {
+    use testkit::RequestExt;
+    let (dead, _reserved) = closed_port();
+    let put = request("PUT", dead, testkit::full("v2")).header("if-none-match", "*");
+    let mut client = layer().backoff(ms(1), ms(1)).layer(hyper_client(HttpConnector::new()));
+    assert_eq!(outcome(report(&mut client, put).await), (3, AttemptsExhausted));
+}
