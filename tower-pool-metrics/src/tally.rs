@@ -57,39 +57,49 @@ impl Counts {
 
 /// A distribution of durations, to within about 3%. Empty until first used.
 #[derive(Clone, Default)]
-pub(crate) struct Latency(Option<Box<Histogram<u32>>>);
+pub(crate) struct Latency {
+    histogram: Option<Box<Histogram<u32>>>,
+    /// Most calls spend no time in the queue. These reach a histogram when added to another.
+    zeros: u32,
+}
 
 impl Latency {
     #[inline]
     pub(crate) fn record(&mut self, time: Duration) {
         const DAY: u64 = 86_400_000_000;
-        let micros =
-            time.as_secs().saturating_mul(1_000_000).saturating_add(time.subsec_micros().into());
-        let histogram =
-            self.0.get_or_insert_with(|| Box::new(Histogram::new(1).expect("a valid precision")));
-        histogram.record(micros.min(DAY)).expect("the histogram grows as needed");
+        match time.as_secs().saturating_mul(1_000_000).saturating_add(time.subsec_micros().into()) {
+            0 => self.zeros = self.zeros.saturating_add(1),
+            micros => self.histogram().record(micros.min(DAY)).expect("it grows as needed"),
+        }
+    }
+
+    #[inline]
+    fn histogram(&mut self) -> &mut Histogram<u32> {
+        self.histogram
+            .get_or_insert_with(|| Box::new(Histogram::new(1).expect("a valid precision")))
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
-        match (&mut self.0, &other.0) {
-            (Some(own), Some(other)) => own.add(&**other).expect("the histogram grows as needed"),
-            (own @ None, other) => own.clone_from(other),
-            (_, None) => {}
+        if let Some(other) = &other.histogram {
+            self.histogram().add(&**other).expect("it grows as needed");
+        }
+        if other.zeros > 0 {
+            self.histogram().record_n(0, other.zeros).expect("it grows as needed");
         }
     }
 
     pub(crate) fn count(&self) -> u64 {
-        self.0.as_ref().map_or(0, |histogram| histogram.len())
+        self.histogram.as_ref().map_or(0, |histogram| histogram.len())
     }
 
     pub(crate) fn quantile(&self, quantile: f64) -> Duration {
         let middle = |it: &Histogram<u32>| it.median_equivalent(it.value_at_quantile(quantile));
-        Duration::from_micros(self.0.as_deref().map_or(0, middle))
+        Duration::from_micros(self.histogram.as_deref().map_or(0, middle))
     }
 
     /// The sum of the durations that are at least `floor`.
     pub(crate) fn sum_from(&self, floor: Duration) -> Duration {
-        let Some(histogram) = &self.0 else { return Duration::ZERO };
+        let Some(histogram) = &self.histogram else { return Duration::ZERO };
         (histogram.iter_recorded())
             .map(|step| {
                 (

@@ -13,7 +13,7 @@ use tower_outbound_core::internal::{Budget, Ending, ExchangeEnd, Expiry, RecentL
 /// While the queue may be a burst that drains, give every call with a fair chance its try.
 const HOPEFUL: f64 = 0.25;
 
-/// Once it has stood for three deadlines, spend slots only on calls that are nearly sure to finish.
+/// Once it has stood for two deadlines, spend slots only on calls that are nearly sure to finish.
 const STRICT: f64 = 0.95;
 
 const MIN_SAMPLES: usize = 8;
@@ -56,7 +56,7 @@ impl Shedder {
             // estimate that has become too low, and taken as it is, it would lower it.
             (Ending::Failed(ErrorKind::DeadlineExceeded), _) => {
                 let slow = self.latency.quantile(STRICT, deadline, 1).unwrap_or_default();
-                (held + held / 2).max(slow).min(deadline)
+                (held + held / 4).max(slow).min(deadline)
             }
             _ => return,
         };
@@ -67,7 +67,7 @@ impl Shedder {
     pub(crate) fn give_up_at(&mut self, due: Expiry) -> Option<Instant> {
         let standing = self
             .saturation
-            .is_some_and(|(from, to)| to >= after(from, due.length.saturating_mul(3)));
+            .is_some_and(|(from, to)| to >= after(from, due.length.saturating_mul(2)));
         // Calls that took longer than this one's whole budget are of another kind.
         let mut needed = self.latency.quantile(HOPEFUL, due.length, MIN_SAMPLES)?;
         if standing {

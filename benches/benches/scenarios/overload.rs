@@ -36,7 +36,8 @@ pub(crate) fn run(targets: &mut Targets) {
     let steady = |load| Stage::new(60.0, 10, load);
     // The last stage of each is the one that is scored.
     let columns = [
-        ("bursts", vec![Stage { burst: 20, ..steady(0.5) }]),
+        // Longer, since a minute has only 300 bursts and the comparison is to one point.
+        ("bursts", vec![Stage { burst: 20, seconds: 600.0, ..steady(0.5) }]),
         ("0.9x", vec![steady(0.9)]),
         ("1.2x", vec![steady(1.2)]),
         ("2x", vec![steady(2.0)]),

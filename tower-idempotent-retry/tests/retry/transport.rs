@@ -260,3 +260,18 @@ async fn a_conditional_write_that_never_left_is_resent() {
     let mut client = layer().backoff(ms(1), ms(1)).layer(hyper_client(HttpConnector::new()));
     assert_eq!(outcome(report(&mut client, put).await), (3, AttemptsExhausted));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_hyper_hands_back_on_http1_was_never_sent() {
+    let upstream = Upstream::new(|_| Reply::status(204));
+    let connector = ConnectorLayer::default().layer(Dialer::new(&upstream));
+    let mut client = layer().layer(hyper_builder().retry_canceled_requests(false).build(connector));
+    client.call(get(API)).await.unwrap();
+    settle().await;
+    // The close and the request reach the connection's task together.
+    upstream.restart();
+    assert_eq!(
+        (outcome(report(&mut client, post(API, "order")).await), upstream.count()),
+        ((2, Final), 2)
+    );
+}

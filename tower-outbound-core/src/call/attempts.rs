@@ -10,9 +10,10 @@ use crate::{Delivery, Phase, RequestBody, StopReason};
 
 impl Call {
     fn open_child(&self, request: &mut Request<RequestBody>, role: Role) -> Self {
+        let observer = self.nearest_observer(&self.0.state.lock()).cloned();
         let inherited = Box::new(Inherited {
             budget: self.budget().cloned(),
-            observer: self.nearest_observer().cloned(),
+            observer,
             slot_owner: self.slot_owner(),
         });
         let child = Self::open(request, role, Some(inherited), self.0.timed.load(Relaxed));

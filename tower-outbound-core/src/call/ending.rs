@@ -168,13 +168,13 @@ impl Call {
         state.report.total = now.zip(self.0.started).map(|(now, started)| now - started);
         let alarm = state.alarm.take();
         let read_ahead = state.rare.as_mut().and_then(|rare| rare.read_ahead_alarm.take());
-        let observed = self.0.observer.get().zip(now);
+        let observed = state.observer.take().zip(now);
         let report = observed.is_some().then(|| self.report_at(&state, None));
         drop(state);
         drop((alarm, read_ahead));
         holdings.give_back(now);
         if let (Some(((observer, key), now)), Some(report)) = (observed, &report) {
-            observer.finished(*key, ending, report, now);
+            observer.finished(key, ending, report, now);
         }
     }
 

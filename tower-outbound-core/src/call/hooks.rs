@@ -122,23 +122,26 @@ impl Call {
     /// Reports this call to `observer` under `key`.
     #[inline]
     pub fn observe(&self, observer: Arc<dyn CallObserver>, key: usize) {
-        self.0.observer.get_or_init(|| (observer, key));
+        self.0.state.lock().observer = Some((observer, key));
     }
 
     /// The observer of this call or of the one that it serves.
-    #[inline]
-    pub(super) fn nearest_observer(&self) -> Option<&super::Observer> {
-        self.0.observer.get().or_else(|| self.0.inherited.as_ref()?.observer.as_ref())
+    pub(super) fn nearest_observer<'a>(&'a self, state: &'a State) -> Option<&'a super::Observer> {
+        state.observer.as_ref().or_else(|| self.0.inherited.as_ref()?.observer.as_ref())
     }
 
     /// The route under which the call is counted.
     pub fn observed_route(&self) -> Option<Route> {
-        Some(self.nearest_observer()?.0.route().clone())
+        Some(self.nearest_observer(&self.0.state.lock())?.0.route().clone())
     }
 
     /// Tells the observer, if there is one.
     pub fn emit(&self, event: CallEvent) {
-        if let Some((observer, key)) = self.nearest_observer() {
+        self.emit_locked(&self.0.state.lock(), event);
+    }
+
+    pub(super) fn emit_locked(&self, state: &State, event: CallEvent) {
+        if let Some((observer, key)) = self.nearest_observer(state) {
             observer.event(*key, event);
         }
     }

@@ -21,7 +21,7 @@ impl Call {
         state.since = now;
         if phase == Phase::Queue {
             state.queued = true;
-            self.emit(CallEvent::Queued);
+            self.emit_locked(state, CallEvent::Queued);
         }
     }
 
@@ -32,7 +32,7 @@ impl Call {
             state.report.charge(state.report.phase, time);
         }
         if std::mem::take(&mut state.queued) {
-            self.emit(CallEvent::Dequeued);
+            self.emit_locked(state, CallEvent::Dequeued);
         }
     }
 

@@ -37,5 +37,7 @@ async fn a_waiter_leaves_when_it_no_longer_fits_but_never_while_a_slot_is_free()
         (ErrorKind::Shed, Delivery::NeverSent, 1)
     );
     assert_eq!(shed.report().total(), Some(ms(30)));
+    let (_, hopeless) = tokio::join!(fetch(&client, API), within(50));
+    assert_eq!(hopeless.unwrap_err().report().total(), Some(ms(0)));
     assert_eq!(within(10).await.unwrap_err().delivery(), Delivery::PossiblyProcessed);
 }

@@ -148,3 +148,20 @@ async fn routes_stay_within_the_cap_and_totals_still_add_up() {
         (1, 2, 10_001)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upgraded_socket_is_counted_apart() {
+    let upstream = Upstream::raw(|_, mut io| async move {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+        _ = io.read(&mut [0; 1024]).await;
+        _ = io.write_all(b"HTTP/1.1 101 Switching Protocols\r\nupgrade: echo\r\n\r\n").await;
+        std::future::pending().await
+    });
+    let metrics = PoolMetrics::new();
+    let response = client(&metrics, Dialer::new(&upstream), false).call(get(API)).await.unwrap();
+    settle().await;
+    assert_eq!((sockets(&metrics), figures(&metrics).sockets.unwrap().upgraded), ([0; 3], 1));
+    drop(response);
+    settle().await;
+    assert_eq!(figures(&metrics).sockets.unwrap().upgraded, 0);
+}

@@ -164,3 +164,21 @@ async fn a_million_routes_pass_without_disturbing_a_busy_one() {
     assert!(layer.handle().route_count() < 400, "{}", layer.handle().route_count());
     assert_eq!(usage(&layer).in_use, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_route_forgotten_while_it_awaited_its_turn_costs_the_others_nothing() {
+    let layer = RouteLimitLayer::new(1).total_calls(1);
+    let (mut service, mut inner) = mocked(&layer);
+    let holder = service.call(get("http://holder"));
+    assert_eq!(inner.pending(), 1, "a free slot needs no wait");
+    let waiter = start(&service, get(API));
+    for index in 0..5000 {
+        drop(service.call(get(format!("http://{index}.test"))));
+    }
+    assert!(layer.handle().route_count() < 400);
+    drop((inner.next().await, holder));
+    inner.next().await.reply(Reply::status(204));
+    waiter.await.unwrap().unwrap();
+    let _next = service.call(get("http://next"));
+    assert_eq!(inner.pending(), 1);
+}

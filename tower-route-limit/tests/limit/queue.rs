@@ -103,3 +103,15 @@ async fn a_cancelled_waiter_frees_its_place_and_its_request() {
     first.await.unwrap().unwrap();
     assert_eq!(inner.next().await.request.uri().path(), "/last");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_unfair_queue_leaves_no_slot_idle_when_a_woken_waiter_is_overtaken() {
+    let inner = tower::service_fn(async |_| {
+        tokio::time::sleep(ms(10)).await;
+        Ok::<_, std::io::Error>(http::Response::new(String::new()))
+    });
+    let service = tower::Layer::layer(&RouteLimitLayer::new(2).fairness(Fairness::Unfair), inner);
+    let began = Instant::now();
+    crate::hammer(&service, API, 6, 5).await;
+    assert_eq!(began.elapsed(), ms(6 * 5 * 10 / 2));
+}
