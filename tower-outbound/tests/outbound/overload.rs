@@ -2,7 +2,7 @@
 
 use testkit::{Reply, RequestExt, Upstream, get, ms};
 use tokio::time::sleep;
-use tower_outbound::{Client, Delivery, ErrorKind, Timeout};
+use tower_outbound::{Client, Delivery, ErrorKind, Phase, ResponseBody, Timeout};
 
 use crate::{API, burst, fetch, over};
 
@@ -40,4 +40,52 @@ async fn a_waiter_leaves_when_it_no_longer_fits_but_never_while_a_slot_is_free()
     let (_, hopeless) = tokio::join!(fetch(&client, API), within(50));
     assert_eq!(hopeless.unwrap_err().report().total(), Some(ms(0)));
     assert_eq!(within(10).await.unwrap_err().delivery(), Delivery::PossiblyProcessed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_standing_queue_is_kept_short_and_follows_an_upstream_that_slows_down() {
+    let upstream =
+        Upstream::new(|seen| Reply::status(204).after(ms(if seen.index < 200 { 20 } else { 220 })));
+    let client = over(Client::builder().timeout(ms(300)).limit(|limit| limit.limit(2)), &upstream);
+    let mut calls = Vec::new();
+    for _ in 0..2000 {
+        calls.push(tokio::spawn(client.send(get(API))));
+        sleep(ms(5)).await;
+    }
+    let results = futures_util::future::try_join_all(calls).await.unwrap();
+    let waits = |results: &[Result<_, _>]| -> Vec<_> {
+        let answered =
+            results.iter().flatten().map(|it: &http::Response<ResponseBody>| it.body().report());
+        answered.map(|report| report.spent(Phase::Queue).unwrap()).collect()
+    };
+    let (quick, slow) = (waits(&results[250..350]), waits(&results[1500..]));
+    assert!(
+        quick.len() >= 45 && quick.iter().all(|wait| (ms(90)..=ms(100)).contains(wait)),
+        "{quick:?}"
+    );
+    assert!(slow.len() >= 20 && slow.iter().all(|wait| *wait <= ms(70)), "{slow:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_estimate_includes_the_body_unless_the_deadline_ends_at_the_head() {
+    for (head_only, after) in [(false, 50), (true, 140)] {
+        let upstream = Upstream::new(|seen| {
+            let ((sender, body), time) =
+                (testkit::streaming(), ms(if seen.path() == "/long" { 9000 } else { 100 }));
+            tokio::spawn(async move { (sleep(time).await, drop(sender)) });
+            Reply::ok().body(body).after(ms(10))
+        });
+        let builder =
+            Client::builder().deadline(|it| it.head_only(head_only)).limit(|it| it.limit(1));
+        let client = over(builder, &upstream);
+        burst(&client, API, 10).await;
+        let timeout =
+            if head_only { Timeout::head_within(ms(150)) } else { Timeout::total(ms(150)) };
+        let (_, waiter) = tokio::join!(
+            fetch(&client, "http://api.test/long"),
+            client.send(get(API).with(timeout))
+        );
+        let error = waiter.unwrap_err();
+        assert_eq!((error.kind(), error.report().total()), (ErrorKind::Shed, Some(ms(after))));
+    }
 }

@@ -98,3 +98,19 @@ fn nonsense_settings_are_refused_by_name() {
     assert_eq!(handle.set_total_calls(5).unwrap_err().setting(), "total_calls");
     assert_eq!(handle.set_lane_limit("none", 5).unwrap_err().setting(), "lane");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_adapted_limit_is_remembered_for_a_minute_however_many_routes_pass() {
+    let inner =
+        tower::service_fn(async |_| http::Response::builder().status(503).body(String::new()));
+    let layer = RouteLimitLayer::new(32).adaptive(Adaptive::new(4, 48));
+    let service = tower::Layer::layer(&layer, inner);
+    hammer(&service, API, 1, 40).await;
+    for (pause, limit) in [(0, 4), (61, 32)] {
+        tokio::time::sleep(testkit::secs(pause)).await;
+        for index in 0..10_000 {
+            crate::fetch(&service, &format!("http://{}.test", index / 2)).await.unwrap();
+        }
+        assert_eq!(usage(&layer).limit, limit);
+    }
+}

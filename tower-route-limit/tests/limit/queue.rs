@@ -115,3 +115,20 @@ async fn an_unfair_queue_leaves_no_slot_idle_when_a_woken_waiter_is_overtaken() 
     crate::hammer(&service, API, 6, 5).await;
     assert_eq!(began.elapsed(), ms(6 * 5 * 10 / 2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_at_a_total_says_so_and_blames_only_a_response_that_is_in_the_way() {
+    for (total, url, expected) in [
+        (1, "http://b", "0 of 1 in use, the total of 1 reached, an unread"),
+        (9, API, "1 of 1 in use, an unread"),
+        (9, "http://c", "1 of 1 in use)"),
+    ] {
+        let (mut service, mut inner) =
+            mocked(&RouteLimitLayer::new(1).total_calls(total).max_queue(0));
+        let call = service.call(get(API));
+        inner.next().await.reply(Reply::ok());
+        let _held = (call.await.unwrap(), service.call(get("http://c")));
+        let message = service.call(get(url)).await.unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
