@@ -148,6 +148,6 @@ fn main() {
     }
     // For a profiler: our stack and nothing else.
     if std::env::args().any(|argument| argument == "profile") {
-        Race::new(1).run([&Contestant::of(OutboundLayer::new().layer(OK), gets())], 1, 100_000, 1);
+        Race::new(1).run([&Contestant::of(OutboundLayer::new().layer(OK), gets())], 1, 500_000, 5);
     }
 }

@@ -93,7 +93,7 @@ fn hyper_clients(race: &Race, url: &str, http2: bool) {
     ] {
         let contestants =
             [Contestant::of(bare.clone(), request.clone()), Contestant::of(ours.clone(), request)];
-        let [base, time] = race.run(contestants.each_ref(), 1, 1, 41);
+        let [base, time] = race.run(contestants.each_ref(), 1, 1, 200);
         report(name, base, time, Some(98.0));
     }
 }

@@ -84,7 +84,8 @@ impl Race {
         }
     }
 
-    /// For each contestant, the median nanoseconds in which each of `tasks` tasks makes one call.
+    /// For each contestant, the nanoseconds in which each of `tasks` tasks makes one call: the
+    /// mean of the middle half of the rounds.
     pub fn run<const N: usize>(
         &self,
         contestants: [&Contestant; N],
@@ -101,7 +102,8 @@ impl Race {
         }
         times.map(|mut times| {
             times.sort();
-            times[times.len() / 2].as_nanos() as f64 / calls as f64
+            let middle = &times[times.len() / 4..times.len() - times.len() / 4];
+            middle.iter().sum::<Duration>().as_nanos() as f64 / (middle.len() * calls) as f64
         })
     }
 

@@ -34,6 +34,12 @@ impl StripeKey {
         Self(INDEX.with(|index| *index))
     }
 
+    /// Whether this names the stripe of this thread.
+    #[inline]
+    pub fn is_own(self) -> bool {
+        self.0 % STRIPES == Self::own().0
+    }
+
     /// The same stripe, and `entry` in it.
     #[inline]
     pub fn with_entry(self, entry: usize) -> Self {

@@ -63,7 +63,7 @@ fn unread_responses(view: &View) -> Verdict {
     let ages = || view.unread_for.iter().filter(|age| **age >= patience);
     let (held, oldest) = (ages().count(), Brief(*ages().max()?));
     Some((
-        format!("{held} unread, the oldest for {oldest}, while {} calls wait", view.waiting),
+        format!("{held} unread, the oldest for {oldest}, with {} in the queue", view.waiting),
         "read each response body to its end, or drop it, before doing other work".into(),
     ))
 }
@@ -180,7 +180,7 @@ fn slow_upstream(view: &View, config: &Config) -> Verdict {
             counts.calls,
         );
         if view.recent.server.count() > 0 {
-            evidence += &format!("; the server owns up to {}", Brief(view.recent.server.quantile(0.5)));
+            evidence += &format!("; the server reports {} of it", Brief(view.recent.server.quantile(0.5)));
         }
         (evidence, "the time goes in the upstream or on the way to it: look there, or allow a longer deadline".into())
     })

@@ -127,6 +127,11 @@ impl CallObserver for RouteStats {
         let demand = self.gauges.live.fetch_sub(1, Relaxed);
         let mut stripe = self.stripes.lock(StripeKey(key));
         let live = remove_and_shrink(&mut stripe.live, StripeKey(key).entry());
+        // A call often ends on another thread than it began on.
+        if !StripeKey(key).is_own() {
+            drop(stripe);
+            stripe = self.stripes.lock(StripeKey::own());
+        }
         stripe.tally_at(now, self.half_window).finish(ending, report, demand);
         let limit_changed = stripe.limits.note(report, live.call.started()) != 0;
         drop(stripe);
@@ -145,7 +150,7 @@ impl SocketObserver for RouteStats {
         let stripe = || self.stripes.lock(StripeKey::own());
         match event {
             SocketEvent::Moved { from, to } => self.gauges.sockets.lock().shift(from, to),
-            SocketEvent::Opened { dial, dns, .. } => {
+            SocketEvent::Opened { dial, dns } => {
                 stripe().tally_at(Instant::now(), self.half_window).dialled(Some(dial), dns)
             }
             SocketEvent::DialFailed => {

@@ -19,21 +19,18 @@ use crate::{BoxError, HttpBody};
 
 pub(crate) type BoxBody = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
 
-/// Boxes `body`, unless it has already ended. Longer frames than `largest_frame` are sliced.
+/// Boxes `body`, unless it has already ended. A frame longer than `tail` is split, so that
+/// it ends in up to two slices of at most that length.
 #[inline]
-pub(crate) fn erase(body: impl HttpBody, largest_frame: usize) -> Option<BoxBody> {
-    if body.is_end_stream() {
-        None
-    } else {
-        Some(Box::pin(Erased { body, largest_frame, rest: None }))
-    }
+pub(crate) fn erase(body: impl HttpBody, tail: usize) -> Option<BoxBody> {
+    if body.is_end_stream() { None } else { Some(Box::pin(Erased { body, tail, rest: None })) }
 }
 
 pin_project! {
     struct Erased<B> {
         #[pin]
         body: B,
-        largest_frame: usize,
+        tail: usize,
         rest: Option<Bytes>,
     }
 }
@@ -49,8 +46,8 @@ impl<B: HttpBody> Body for Erased<B> {
         let this = self.project();
         let rest = this.rest.take();
         let mut slice = |mut data: Bytes| {
-            *this.rest =
-                (data.len() > *this.largest_frame).then(|| data.split_off(*this.largest_frame));
+            let bulk = data.len().saturating_sub(this.tail.saturating_mul(2)).max(*this.tail);
+            *this.rest = (data.len() > bulk).then(|| data.split_off(bulk));
             data
         };
         if let Some(rest) = rest {

@@ -11,9 +11,9 @@ use crate::call::Call;
 use crate::service::downcast;
 use crate::{CallReport, Error, ErrorKind, HttpBody, Route};
 
-/// hyper takes a frame of any size at once, so larger ones are sliced: otherwise an upload would
-/// seem to have ended before it had begun.
-const LARGEST_FRAME: usize = 256 * 1024;
+/// hyper takes a frame of any size at once, and on HTTP/2 one more ahead. Unless a large frame
+/// ended in small slices, its upload would seem to have ended before it had begun.
+const TAIL: usize = 256 * 1024;
 
 /// The request body that every layer hands to its inner service, whatever body it was given.
 ///
@@ -41,7 +41,7 @@ impl RequestBody {
 
     #[inline]
     pub(crate) fn wrap(body: impl HttpBody) -> Self {
-        let source = erase(body, LARGEST_FRAME)
+        let source = erase(body, TAIL)
             .map(|body| Source { hint: body.size_hint(), body: SyncWrapper::new(Some(body)) });
         Self { source, call: None }
     }

@@ -87,7 +87,7 @@ impl Dial {
     }
 
     /// Whether the connection will be secured, so that a protocol is negotiated.
-    pub fn is_secure(&self) -> bool {
+    pub(super) fn is_secure(&self) -> bool {
         matches!(self.socket.pool.1.scheme_str(), Some("https" | "wss"))
     }
 

@@ -85,7 +85,7 @@ pub enum SocketEvent {
     /// Its status or protocol changed.
     Moved { from: (SocketStatus, Protocol), to: (SocketStatus, Protocol) },
     /// Its dial succeeded.
-    Opened { dial: Duration, dns: Option<Duration>, protocol: Protocol },
+    Opened { dial: Duration, dns: Option<Duration> },
     /// Its dial failed or hit its cap.
     DialFailed,
     /// It closed, having been open.

@@ -284,7 +284,7 @@ impl Socket {
         };
         let protocol = if http2 { Protocol::Http2 } else { Protocol::Http1 };
         state.move_to(status, protocol);
-        state.emit(SocketEvent::Opened { dial, dns, protocol });
+        state.emit(SocketEvent::Opened { dial, dns });
         drop(state);
         self.tell_keepers(|keeper| keeper.opened(now));
     }

@@ -51,7 +51,7 @@ async fn unread_responses() {
     let finding = first(&client, UnreadResponses).await;
     assert_eq!(
         (&*finding.route, &*finding.evidence),
-        ("http://api.test:80", "1 unread, the oldest for 1.5s, while 1 calls wait")
+        ("http://api.test:80", "1 unread, the oldest for 1.5s, with 1 in the queue")
     );
 }
 
