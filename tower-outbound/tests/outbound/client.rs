@@ -6,13 +6,13 @@ use http::Version;
 use http_body_util::{BodyExt, Empty, Full, StreamBody};
 use hyper_util::client::legacy::connect::{HttpConnector, HttpInfo};
 use hyper_util::rt::TokioExecutor;
-use testkit::{Reply, Upstream, get, read, request, streaming, tls};
+use testkit::{Reply, Upstream, get, read, request, streaming};
 use tower::{Service, ServiceBuilder, ServiceExt};
 use tower_outbound::deadline::DeadlineLayer;
 use tower_outbound::limit::{Fairness, RouteLimitLayer};
 use tower_outbound::metrics::PoolMetrics;
 use tower_outbound::retry::IdempotentRetryLayer;
-use tower_outbound::{Client, Error, ErrorKind, Phase, RequestBody, ResponseBody};
+use tower_outbound::{Client, Error, ErrorKind, RequestBody, ResponseBody};
 
 use crate::{API, over};
 
@@ -76,6 +76,9 @@ fn the_types_go_anywhere() {
 #[tokio::test]
 #[cfg(feature = "rustls")]
 async fn https_negotiates_its_protocol_and_times_each_step() {
+    use testkit::tls;
+    use tower_outbound::Phase;
+
     for (alpn, version) in [("h2", Version::HTTP_2), ("http/1.1", Version::HTTP_11)] {
         let upstream = Upstream::new(|_| Reply::ok()).tls(&[alpn]).listen().await;
         let url = format!("https://localhost:{}", upstream.address().port());
