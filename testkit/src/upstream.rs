@@ -117,6 +117,19 @@ impl Upstream {
         Self { log, ..upstream }
     }
 
+    /// Answers the first request with `body`, and the others with `later`.
+    pub fn body_then(body: TestBody, later: fn() -> Reply) -> Self {
+        let body = Mutex::new(Some(body));
+        Self::new(move |_| {
+            body.lock().unwrap().take().map_or_else(later, |body| Reply::ok().body(body))
+        })
+    }
+
+    /// Answers one request with `body`, and panics at a second.
+    pub fn body_once(body: TestBody) -> Self {
+        Self::body_then(body, || panic!("only one request was expected"))
+    }
+
     /// Hands each connection, with its number, to `serve`.
     pub fn raw<F>(serve: impl Fn(usize, Box<dyn Io>) -> F + Send + Sync + 'static) -> Self
     where

@@ -83,7 +83,7 @@ impl<S: HttpService> Attempts<S> {
     fn buffers_response(&self, call: &Call) -> bool {
         self.route.config.response_buffer > 0 && self.eligibility.is_eligible() && !call.is_grpc()
             // A stream has no deadline after its head, so nothing would end the wait for it.
-            && call.budget().is_none_or(|budget| budget.end_by == Some(budget.head_by))
+            && call.budget().is_none_or(|budget| budget.covers_body())
     }
 
     pub(crate) async fn begin_with(mut self, call: Call, first: Forward<S::Future>) -> Answer {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use slab::Slab;
 
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{MutexGuard, Padded};
 
 /// More threads than this share stripes.
 const STRIPES: usize = 8;
@@ -16,10 +16,6 @@ const KEPT_CAPACITY: usize = 256;
 /// One `T` for each thread, made on first use.
 #[derive(Debug, Default)]
 pub struct Striped<T>([OnceLock<Box<Padded<T>>>; STRIPES]);
-
-#[derive(Debug, Default)]
-#[repr(align(64))]
-struct Padded<T>(Mutex<T>);
 
 /// Names a stripe, and an entry within it.
 #[derive(Clone, Copy, Debug)]

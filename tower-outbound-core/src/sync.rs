@@ -37,3 +37,8 @@ impl<T> Mutex<T> {
         }
     }
 }
+
+/// A lock on a cache line of its own, so that its neighbours do not contend with it.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub(crate) struct Padded<T>(pub(crate) Mutex<T>);

@@ -18,7 +18,7 @@ use hashbrown::HashTable;
 use thread_local::ThreadLocal;
 
 use crate::Route;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Padded};
 
 const SHARDS: usize = if cfg!(outbound_shuttle) { 1 } else { 16 };
 
@@ -41,7 +41,7 @@ pub trait RouteState: Send + Sync {
 /// An entry stays while anyone holds its `Arc`, so a route never has two states at once. Sweeps
 /// are paid for by look-ups, a constant amount each.
 pub struct RouteTable<T: Send + Sync> {
-    shards: Box<[Padded<T>; SHARDS]>,
+    shards: Box<[Padded<Shard<T>>; SHARDS]>,
     recent: ThreadLocal<Recent<T>>,
 }
 
@@ -61,9 +61,6 @@ impl<T> Deref for Handle<T> {
         &self.0
     }
 }
-
-#[repr(align(64))]
-struct Padded<T>(Mutex<Shard<T>>);
 
 struct Shard<T> {
     entries: HashTable<Entry<T>>,

@@ -50,7 +50,7 @@ impl Shedder {
         let deadline = budget.head_by.length;
         let sample = match (end.ending, end.to_head) {
             // The deadline of a stream covers only its head.
-            (_, Some(to_head)) if budget.end_by != Some(budget.head_by) => to_head,
+            (_, Some(to_head)) if !budget.covers_body() => to_head,
             (Ending::Answered, _) => held,
             // All that is known is that it needed longer. Left out, it could never raise an
             // estimate that has become too low, and taken as it is, it would lower it.

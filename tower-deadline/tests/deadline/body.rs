@@ -89,10 +89,7 @@ async fn a_forgotten_response_closes_its_http1_socket_and_fails_a_later_read() {
 #[tokio::test(start_paused = true)]
 async fn a_forgotten_response_resets_only_its_http2_stream() {
     let (sender, body) = streaming();
-    let body = std::sync::Mutex::new(Some(body));
-    let upstream = Upstream::new(move |_| {
-        body.lock().unwrap().take().map_or(Reply::ok(), |body| Reply::ok().body(body))
-    });
+    let upstream = Upstream::body_then(body, Reply::ok);
     let layer = DeadlineLayer::new(ms(200));
     let mut client = layer.layer(h2_client(layer.connector_layer().layer(Dialer::new(&upstream))));
     let _forgotten = client.call(get(API)).await.unwrap();

@@ -49,8 +49,7 @@ async fn each_stall_is_named() {
         std::future::pending().await
     });
     let (_sender, body) = testkit::streaming();
-    let body = std::sync::Mutex::new(Some(body));
-    let stalled = Upstream::new(move |_| Reply::ok().body(body.lock().unwrap().take().unwrap()));
+    let stalled = Upstream::body_once(body);
 
     let resolver = TimedResolver::new(FakeResolver(secs(60)));
     assert_eq!(

@@ -51,6 +51,14 @@ pub struct Budget {
     pub rules: Option<Arc<Rules>>,
 }
 
+impl Budget {
+    /// Whether the body runs under the same deadline as the head, as that of a stream does not.
+    #[inline]
+    pub fn covers_body(&self) -> bool {
+        self.end_by == Some(self.head_by)
+    }
+}
+
 /// Caps on single phases, and how to tell the server of the time left.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
@@ -184,7 +192,7 @@ impl Call {
     #[inline]
     pub(super) fn expire_body(&self, state: &mut State) {
         let own = self.own_budget();
-        if let Some(budget) = own.filter(|budget| budget.end_by != Some(budget.head_by))
+        if let Some(budget) = own.filter(|budget| !budget.covers_body())
             && state.expiry.is_some_and(|(expiry, _)| expiry == budget.head_by)
         {
             state.expiry = budget.end_by.map(|expiry| (expiry, ErrorKind::DeadlineExceeded));

@@ -236,10 +236,7 @@ async fn an_upload_in_an_attempt_of_its_own_ends_its_call() {
 #[tokio::test(start_paused = true)]
 async fn a_stream_is_not_buffered_and_a_failing_upload_names_its_route() {
     let (_open, body) = testkit::streaming();
-    let body = std::sync::Mutex::new(Some(body));
-    let upstream = Upstream::new(move |_| {
-        body.lock().unwrap().take().map_or(Reply::hang(), |body| Reply::ok().body(body))
-    });
+    let upstream = Upstream::body_then(body, Reply::hang);
     let client = over(Client::builder().retry(|it| it.buffer_responses(1 << 20)), &upstream);
     tokio::time::timeout(ms(1), client.send(get(API).with(Timeout::head_only())))
         .await

@@ -79,13 +79,7 @@ async fn keep_alive_is_read_as_servers_write_it() {
 async fn a_maximum_age_moves_traffic_without_failing_a_call_or_cutting_a_stream() {
     for http2 in [false, true] {
         let (sender, body) = streaming();
-        let body = std::sync::Mutex::new(Some(body));
-        let old = Upstream::new(move |_| {
-            body.lock()
-                .unwrap()
-                .take()
-                .map_or(Reply::ok().after(ms(7)), |body| Reply::ok().body(body))
-        });
+        let old = Upstream::body_then(body, || Reply::ok().after(ms(7)));
         let new = Upstream::new(|_| Reply::ok().after(ms(7)));
         let (layer, dialer) = (RouteLimitLayer::new(5).max_age(ms(200)), Dialer::slow(&old, ms(3)));
         let mut client = layer.layer(

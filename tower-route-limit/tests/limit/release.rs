@@ -161,8 +161,7 @@ async fn a_response_with_no_body_left_frees_the_slot_while_it_is_kept() {
 #[tokio::test(start_paused = true)]
 async fn a_call_dropped_at_any_point_frees_its_slot() {
     let (kept, body) = streaming();
-    let body = std::sync::Mutex::new(Some(body));
-    let upstream = Upstream::new(move |_| Reply::ok().body(body.lock().unwrap().take().unwrap()));
+    let upstream = Upstream::body_once(body);
     let (layer, dialer) = (RouteLimitLayer::new(1), Dialer::slow(&upstream, ms(50)));
     let mut client = client(&layer, &dialer);
     let assert_free =

@@ -73,10 +73,7 @@ async fn evictions_never_fail_a_call() {
 #[tokio::test(start_paused = true)]
 async fn a_total_evicts_idle_sockets_at_once_and_never_one_in_use() {
     let (sender, body) = streaming();
-    let body = std::sync::Mutex::new(Some(body));
-    let upstream = Upstream::new(move |_| {
-        body.lock().unwrap().take().map_or(Reply::ok(), |body| Reply::ok().body(body))
-    });
+    let upstream = Upstream::body_then(body, Reply::ok);
     let dialer = Dialer::new(&upstream);
     let mut client = client(&RouteLimitLayer::new(10).total_sockets(10), &dialer);
     let (stream, began) = (client.call(get(API)).await.unwrap(), Instant::now());
@@ -123,8 +120,7 @@ async fn a_busy_route_gives_up_a_socket_to_one_that_has_none() {
 #[tokio::test(start_paused = true)]
 async fn a_wait_for_a_socket_is_queueing() {
     let (_sender, body) = streaming();
-    let body = std::sync::Mutex::new(Some(body));
-    let upstream = Upstream::new(move |_| Reply::ok().body(body.lock().unwrap().take().unwrap()));
+    let upstream = Upstream::body_once(body);
     let mut client = client(
         &RouteLimitLayer::new(1).release_at_head(true).queue_timeout(secs(20)),
         &Dialer::new(&upstream),
