@@ -156,6 +156,24 @@ async fn goaway_frees_only_the_streams_above_its_last_id() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn goaway_proves_nothing_unless_the_body_was_read() {
+    let upstream = Upstream::raw(|connection, io| async move {
+        let mut frames = Frames::accept(io).await;
+        if connection > 0 {
+            return frames.serve(|| ()).await;
+        }
+        assert_eq!(frames.next_request().await, Some(1));
+        frames.go_away(0, 0).await;
+    });
+    let mut client = layer().layer(h2_client(Dialer::new(&upstream)));
+    let report = report(&mut client, post(API, "")).await;
+    assert_eq!(
+        (report.delivery(), outcome(report)),
+        (Delivery::PossiblyProcessed, (1, NotIdempotent))
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_reset_stream_or_a_cut_tls_connection_is_transient_and_proves_nothing() {
     for alpn in ["h2", "http/1.1"] {
         let upstream = Upstream::new(|_| Reply::close()).tls(&[alpn]);

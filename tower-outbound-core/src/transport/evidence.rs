@@ -46,7 +46,10 @@ impl Evidence {
             }
             // On HTTP/2, hyper also cancels requests that the server has received.
             Symptom::Canceled if socket == Witness::Http1 => Delivery::NeverSent,
-            Symptom::StreamRefused | Symptom::GoneAway => Delivery::Refused,
+            Symptom::StreamRefused => Delivery::Refused,
+            // Between sending the head and first reading the body, hyper fails a request with any
+            // GOAWAY, even one that covers its stream.
+            Symptom::GoneAway if self.upload_polled => Delivery::Refused,
             _ => Delivery::PossiblyProcessed,
         };
         // An earlier send would have read the body, or been seen by our connector layer.

@@ -22,7 +22,7 @@ pub(crate) enum Symptom {
     Canceled,
     /// `REFUSED_STREAM`.
     StreamRefused,
-    /// `GOAWAY` below this stream's id.
+    /// The server sent `GOAWAY`.
     GoneAway,
     /// The connection broke.
     Lost,
@@ -120,7 +120,6 @@ impl Symptom {
         use h2::Reason;
         match error.reason() {
             _ if error.is_io() => Self::Lost,
-            // h2 hands a GOAWAY only to the streams that it leaves out.
             _ if error.is_remote() && error.is_go_away() => Self::GoneAway,
             Some(Reason::REFUSED_STREAM) if error.is_remote() => Self::StreamRefused,
             Some(Reason::NO_ERROR | Reason::INTERNAL_ERROR | Reason::CANCEL) => Self::Reset,
