@@ -1,4 +1,4 @@
-//! Contention, many routes, many waiters, rejections, and the memory of a queued call.
+//! Contention, many routes, many waiters, rejections and snapshots.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -7,7 +7,6 @@ use std::time::Instant;
 use benches::memory::{OK, gets};
 use benches::{Contestant, Race, peers, verdict, wanted};
 use http::Uri;
-use testkit::is_pending;
 use tower::{Layer, Service, ServiceExt};
 use tower_outbound::limit::{Fairness, RouteLimitLayer};
 use tower_outbound::{Client, OutboundLayer};
@@ -111,43 +110,6 @@ fn many_waiters() {
     );
 }
 
-fn queued_memory() {
-    const WAITERS: usize = 1023;
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-    let bytes_per_call = |name: &str, measure: &dyn Fn() -> i64| {
-        let get = gets();
-        let mut request = None;
-        let own = allocation_counter::measure(|| request = Some(Box::new(get(0)))).bytes_current;
-        let bytes = measure() / WAITERS as i64 - own;
-        println!("  {name:<12}{bytes:>6} bytes  target 1,024 {}", verdict(bytes <= 1024));
-    };
-    macro_rules! queue_up {
-        ($service:expr) => {
-            &|| {
-                let (mut service, get) = ($service, gets());
-                let _holder = runtime.block_on(async { service.call(get(0)).await });
-                let mut waiters = Vec::with_capacity(WAITERS);
-                let fill = async {
-                    for index in 0..WAITERS {
-                        let mut call = Box::pin(service.call(get(index)));
-                        assert!(is_pending(&mut call).await);
-                        waiters.push(call);
-                    }
-                };
-                allocation_counter::measure(|| runtime.block_on(tokio::task::unconstrained(fill)))
-                    .bytes_current
-            }
-        };
-    }
-    println!("\nMemory of a queued call, its future included, beyond its request");
-    bytes_per_call("limit alone", queue_up!(RouteLimitLayer::new(1).layer(OK)));
-    bytes_per_call(
-        "whole stack",
-        queue_up!(Client::builder().limit(|limit| limit.limit(1)).into_layer().layer(OK)),
-    );
-}
-
 fn rejections() {
     let race = Race::new(1);
     let service = Client::builder()
@@ -196,11 +158,10 @@ fn snapshot() {
 }
 
 fn main() {
-    let sections: [(&str, fn()); 6] = [
+    let sections: [(&str, fn()); 5] = [
         ("contended", contended),
         ("routes", many_routes),
         ("waiters", many_waiters),
-        ("memory", queued_memory),
         ("rejections", rejections),
         ("snapshot", snapshot),
     ];

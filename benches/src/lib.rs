@@ -3,5 +3,6 @@
 pub mod memory;
 pub mod peers;
 mod race;
+pub mod rows;
 
 pub use race::{Contestant, Race, verdict, wanted};

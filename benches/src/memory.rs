@@ -96,3 +96,16 @@ pub fn requests(
 pub fn gets() -> impl Fn(usize) -> Request<Payload> + Clone + Send + Sync + 'static {
     requests(Method::GET, Uri::from_static("https://api.example.test/v1/items/42"), 4, 0)
 }
+
+/// The same, with a URI and header values that own their bytes, as those made at run time do.
+pub fn parsed_gets() -> impl Fn(usize) -> Request<Payload> + Clone + Send + Sync + 'static {
+    let get = gets();
+    move |index| {
+        let mut request = get(index);
+        *request.uri_mut() = "https://api.example.test/v1/items/42".parse().expect("a URI");
+        for value in request.headers_mut().values_mut() {
+            *value = HeaderValue::from_bytes(value.as_bytes()).expect("a header value");
+        }
+        request
+    }
+}

@@ -49,13 +49,9 @@ impl Contestant {
         })
     }
 
-    /// Allocations for each call, once warm.
-    pub fn allocations(&self) -> f64 {
-        const CALLS: usize = 1000;
-        let runtime = Builder::new_current_thread().enable_all().build().expect("a runtime");
-        runtime.block_on(self.0(CALLS));
-        allocation_counter::measure(|| runtime.block_on(self.0(CALLS))).count_total as f64
-            / CALLS as f64
+    /// Makes `count` calls, one after another.
+    pub fn calls(&self, count: usize) -> BoxFuture<'static, ()> {
+        self.0(count)
     }
 }
 
@@ -108,7 +104,7 @@ impl Race {
     }
 
     fn time(&self, contestant: &Contestant, tasks: usize, calls: usize) -> Duration {
-        let work: Vec<_> = (0..tasks).map(|_| contestant.0(calls)).collect();
+        let work: Vec<_> = (0..tasks).map(|_| contestant.calls(calls)).collect();
         let began = Instant::now();
         let running: Vec<_> = work.into_iter().map(|work| self.runtime.spawn(work)).collect();
         self.runtime.block_on(futures_util::future::try_join_all(running)).expect("no panic");

@@ -1,0 +1,67 @@
+//! Allocations and bytes. Apart from the timed benchmarks, since counting slows the allocator.
+
+use benches::memory::{OK, gets};
+use benches::rows::{Row, layers, other_inputs};
+use benches::{Contestant, peers, verdict};
+use testkit::is_pending;
+use tokio::runtime::Runtime;
+use tower::{Layer, Service};
+use tower_outbound::Client;
+use tower_outbound::limit::RouteLimitLayer;
+
+fn allocations(runtime: &Runtime) {
+    const CALLS: usize = 1000;
+    let count = |contestant: &Contestant| {
+        runtime.block_on(contestant.calls(CALLS));
+        let warm = allocation_counter::measure(|| runtime.block_on(contestant.calls(CALLS)));
+        (warm.count_total as f64 / CALLS as f64).round()
+    };
+    println!("\nAllocations added to one in-memory call\n{:<16}{:>6}{:>6}", "", "ours", "peer");
+    for Row { name, bare, ours, peer, .. } in layers().into_iter().chain(other_inputs()) {
+        let base = count(&bare);
+        println!("{name:<16}{:>6}{:>6}", count(&ours) - base, count(&peer) - base);
+    }
+}
+
+fn queued_memory(runtime: &Runtime) {
+    const WAITERS: usize = 1023;
+    let bytes_per_call = |name: &str, measure: &dyn Fn() -> i64| {
+        let get = gets();
+        let mut request = None;
+        let own = allocation_counter::measure(|| request = Some(Box::new(get(0)))).bytes_current;
+        let bytes = measure() / WAITERS as i64 - own;
+        println!("  {name:<12}{bytes:>6} bytes  target 1,024 {}", verdict(bytes <= 1024));
+    };
+    macro_rules! queue_up {
+        ($service:expr) => {
+            &|| {
+                let (mut service, get) = ($service, gets());
+                let _holder = runtime.block_on(async { service.call(get(0)).await });
+                let mut waiters = Vec::with_capacity(WAITERS);
+                let fill = async {
+                    for index in 0..WAITERS {
+                        let mut call = Box::pin(service.call(get(index)));
+                        assert!(is_pending(&mut call).await);
+                        waiters.push(call);
+                    }
+                };
+                allocation_counter::measure(|| runtime.block_on(tokio::task::unconstrained(fill)))
+                    .bytes_current
+            }
+        };
+    }
+    println!("\nMemory of a queued call, its future included, beyond its request");
+    bytes_per_call("limit alone", queue_up!(RouteLimitLayer::new(1).layer(OK)));
+    bytes_per_call(
+        "whole stack",
+        queue_up!(Client::builder().limit(|limit| limit.limit(1)).into_layer().layer(OK)),
+    );
+}
+
+fn main() {
+    peers::install_recorder();
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+    allocations(&runtime);
+    queued_memory(&runtime);
+}
