@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Budget, Expiry, Rules};
+use tower_outbound_core::internal::{Budget, Expiry, Moment, Rules};
 
 use crate::Timeout;
 use crate::header::Propagation;
@@ -51,7 +50,7 @@ impl Plan {
     #[inline]
     pub(crate) fn budget(
         &self,
-        now: Instant,
+        now: Moment,
         own: Option<&Timeout>,
         ceiling: Option<Expiry>,
         outer: Option<&Budget>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
-use tower_outbound_core::internal::{Expiry, after};
+use tower_outbound_core::internal::{Expiry, Moment};
 use tower_outbound_core::{RequestBody, ResponseBody};
 
 tokio::task_local! {
@@ -40,7 +40,7 @@ impl Deadline {
 
     /// The deadline `duration` from now.
     pub fn after(duration: Duration) -> Self {
-        Self(after(Instant::now(), duration))
+        Self::at(Moment::now() + duration)
     }
 
     /// The deadline of the surrounding scope. A spawned task has none until it is given one.
@@ -51,12 +51,12 @@ impl Deadline {
 
     /// When the head is due of the call that `body` belongs to, for a layer below the deadline layer.
     pub fn of_request(body: &RequestBody) -> Option<Self> {
-        Some(Self(body.call()?.budget()?.head_by.at))
+        Some(Self::at(body.call()?.budget()?.head_by.at))
     }
 
     /// When the last byte of `body` is due.
     pub fn of_response(body: &ResponseBody) -> Option<Self> {
-        Some(Self(body.expires()?))
+        Some(Self::at(body.expires()?))
     }
 
     /// When it is.
@@ -84,8 +84,9 @@ impl Deadline {
         INHERITED.sync_scope(self.within_current(), work)
     }
 
-    pub(crate) fn expiry(self, now: Instant) -> Expiry {
-        Expiry { at: self.0, length: self.0.saturating_duration_since(now) }
+    pub(crate) fn expiry(self, now: Moment) -> Expiry {
+        let at = self.0.into();
+        Expiry::ending(at, at - now)
     }
 }
 

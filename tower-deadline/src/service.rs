@@ -4,8 +4,7 @@ use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Call, Expiry, Forward, Leg, PerRoute, Role};
+use tower_outbound_core::internal::{Call, Expiry, Forward, Leg, Moment, PerRoute, Role};
 use tower_outbound_core::{BoxError, Error, ErrorKind, HttpBody, HttpService, ResponseBody};
 use tower_service::Service;
 
@@ -47,7 +46,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
         if self.has_connector {
             call.expect_sockets();
         }
-        let now = call.started().unwrap_or_else(Instant::now);
+        let now = call.started().unwrap_or_else(Moment::now);
         let (scope, extensions) = (Deadline::current(), request.extensions());
         let inherited = scope.into_iter().chain(extensions.get().copied()).min();
         let mut ceiling = inherited.map(|deadline| deadline.expiry(now));
@@ -94,9 +93,9 @@ where
         if !std::mem::replace(this.polled, true)
             && let Some(deadline) = Deadline::current()
             && let Some(budget) = this.forward.call().budget()
-            && budget.end_by.is_none_or(|known| deadline.instant() < known.at)
+            && budget.end_by.is_none_or(|known| deadline.instant() < known.at.into())
         {
-            this.forward.call().tighten(deadline.expiry(Instant::now()));
+            this.forward.call().tighten(deadline.expiry(Moment::now()));
         }
         let Poll::Ready(mut answer) = this.forward.as_mut().poll_answer(cx) else {
             this.forward.call().wake_on_expiry(cx.waker());
@@ -106,7 +105,7 @@ where
         // caller sees ours.
         let call = this.forward.call();
         if answer.as_ref().is_err_and(|error| error.kind() != ErrorKind::DeadlineExceeded) {
-            call.expire_if_due(Instant::now());
+            call.expire_if_due(Moment::now());
         }
         if call.is_over() {
             answer = Err(call.ended_error());

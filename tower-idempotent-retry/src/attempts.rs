@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, Request};
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Handle, Leg, after};
+use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Handle, Leg, Moment};
 use tower_outbound_core::{HttpService, RequestBody, ResponseBody, StopReason};
 
 use crate::classify::{Context, retry_reason};
@@ -111,13 +110,13 @@ impl<S: HttpService> Attempts<S> {
                 }
             };
             call.emit(CallEvent::Retry { reason, backoff: wait });
-            let resume_at = after(Instant::now(), wait);
+            let resume_at = Moment::now() + wait;
             if let Ok(response) = answer {
                 self.drain(&call, response.into_body(), wait).await;
             }
             call.back_off();
             if !wait.is_zero() {
-                tokio::time::sleep_until(resume_at).await;
+                tokio::time::sleep_until(resume_at.into()).await;
             }
             let attempt = self.send(Leg::attempt(&call, &mut request), &call, request);
             answer = attempt.await;
@@ -197,5 +196,5 @@ impl<S: HttpService> Attempts<S> {
 }
 
 pub(crate) fn time_left(call: &Call) -> Option<Duration> {
-    Some(call.budget()?.head_by.at.saturating_duration_since(Instant::now()))
+    Some(call.budget()?.head_by.at - Moment::now())
 }

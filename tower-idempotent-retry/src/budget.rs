@@ -5,9 +5,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::time::Instant;
 use tower_outbound_core::InvalidSetting;
-use tower_outbound_core::internal::{Mutex, after, nonzero, or_panic};
+use tower_outbound_core::internal::{Moment, Mutex, nonzero, or_panic};
 
 const BUCKETS: u32 = 10;
 
@@ -61,7 +60,7 @@ pub(crate) struct Account {
 }
 
 struct Bucket {
-    opened: Instant,
+    opened: Moment,
     calls: u64,
     retries: u64,
 }
@@ -80,13 +79,13 @@ impl Account {
 
     /// Drops what has left the window, and books the counted calls.
     fn book(&self, buckets: &mut VecDeque<Bucket>) {
-        let (now, window) = (Instant::now(), self.budget.window);
-        while buckets.front().is_some_and(|bucket| after(bucket.opened, window) <= now) {
+        let (now, window) = (Moment::now(), self.budget.window);
+        while buckets.front().is_some_and(|bucket| bucket.opened + window <= now) {
             buckets.pop_front();
         }
         let calls = u64::from(self.unbooked.swap(0, Relaxed));
         match buckets.back_mut() {
-            Some(bucket) if now < after(bucket.opened, window / BUCKETS) => bucket.calls += calls,
+            Some(bucket) if now < bucket.opened + window / BUCKETS => bucket.calls += calls,
             _ => buckets.push_back(Bucket { opened: now, calls, retries: 0 }),
         }
     }

@@ -5,9 +5,8 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
-use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Answer, Call, CallEvent, Forward, Leg, Mutex, RecentLatency, after, or_panic,
+    Answer, Call, CallEvent, Forward, Leg, Moment, Mutex, RecentLatency, or_panic,
 };
 use tower_outbound_core::{Delivery, HttpService, InvalidSetting, Phase};
 
@@ -93,7 +92,7 @@ impl<S: HttpService> Attempts<S> {
     /// Runs the first attempt, and a hedge if it is slow. Returns the answer and the reason, if it
     /// gives one, to retry.
     pub(crate) async fn race(&mut self, call: &Call, first: Forward<S::Future>) -> Judged {
-        let began = Instant::now();
+        let began = Moment::now();
         let queued = first.call().report().delivery() == Delivery::NeverSent;
         let policy = self.hedge().map(|hedge| hedge.delay);
         let delay = match policy {
@@ -107,7 +106,9 @@ impl<S: HttpService> Attempts<S> {
         };
         let mut first = pin!(first);
         let early = match delay {
-            Some(delay) => tokio::time::timeout_at(after(began, delay), first.as_mut()).await.ok(),
+            Some(delay) => {
+                tokio::time::timeout_at((began + delay).into(), first.as_mut()).await.ok()
+            }
             None => Some(first.as_mut().await),
         };
         let judged = match early {

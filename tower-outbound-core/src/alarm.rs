@@ -14,16 +14,17 @@ use std::time::Duration;
 
 use slab::Slab;
 use tokio::runtime::{Handle, Id};
-use tokio::time::{Instant, Sleep};
+use tokio::time::Sleep;
 
 use crate::sync::Mutex;
+use crate::time::Moment;
 
 const LINGER: Duration = Duration::from_secs(1);
 
 /// Something to notify at a set time.
 pub trait Alarm: Send + Sync {
     /// The time has come.
-    fn ring(self: Arc<Self>, now: Instant);
+    fn ring(self: Arc<Self>, now: Moment);
 
     /// The runtime shut down first, so the alarm will never ring.
     fn orphaned(&self) {}
@@ -33,11 +34,11 @@ type Target = Arc<dyn Alarm>;
 type List = Arc<Mutex<Alarms>>;
 
 struct Alarms {
-    young: Slab<(Instant, Target)>,
-    sorted: BTreeMap<(Instant, u64, usize), Target>,
+    young: Slab<(Moment, Target)>,
+    sorted: BTreeMap<(Moment, u64, usize), Target>,
     /// Counts the sweeps; an alarm set in an earlier epoch has moved to `sorted`.
     epoch: u64,
-    next_sweep: Instant,
+    next_sweep: Moment,
     set_since_sweep: bool,
     watcher: Option<Waker>,
     closed: bool,
@@ -48,7 +49,7 @@ thread_local! {
 }
 
 /// Rings `target` at `at`, unless the guard is dropped first. `None` outside a tokio runtime.
-pub fn set_alarm(at: Instant, target: Target) -> Option<AlarmGuard> {
+pub fn set_alarm(at: Moment, target: Target) -> Option<AlarmGuard> {
     let runtime = Handle::try_current().ok()?;
     let id = runtime.id();
     let known = LOCAL.try_with(|local| match &*local.borrow() {
@@ -67,7 +68,7 @@ pub fn set_alarm(at: Instant, target: Target) -> Option<AlarmGuard> {
     insert(list, at, target).ok()
 }
 
-fn insert(list: List, at: Instant, target: Target) -> Result<AlarmGuard, Target> {
+fn insert(list: List, at: Moment, target: Target) -> Result<AlarmGuard, Target> {
     let mut alarms = list.lock();
     if alarms.closed {
         return Err(target);
@@ -83,7 +84,7 @@ fn insert(list: List, at: Instant, target: Target) -> Result<AlarmGuard, Target>
 
 #[cold]
 fn start_watcher(runtime: &Handle) -> List {
-    let next_sweep = Instant::now() + LINGER;
+    let next_sweep = Moment::now() + LINGER;
     let list = Arc::new(Mutex::new(Alarms {
         young: Slab::new(),
         sorted: BTreeMap::new(),
@@ -94,7 +95,7 @@ fn start_watcher(runtime: &Handle) -> List {
         closed: false,
     }));
     // Made here so that a runtime without timers panics in the caller, not unseen in the task.
-    let sleep = Box::pin(tokio::time::sleep_until(next_sweep));
+    let sleep = Box::pin(tokio::time::sleep_until(next_sweep.into()));
     runtime.spawn(Watcher { list: list.clone(), sleep });
     list
 }
@@ -102,7 +103,7 @@ fn start_watcher(runtime: &Handle) -> List {
 impl Alarms {
     /// Brings the next sweep forward to `at`. Returns the watcher if it must be told.
     #[inline]
-    fn sweep_by(&mut self, at: Instant) -> Option<Waker> {
+    fn sweep_by(&mut self, at: Moment) -> Option<Waker> {
         if at >= self.next_sweep {
             return None;
         }
@@ -110,7 +111,7 @@ impl Alarms {
         self.watcher.take()
     }
 
-    fn sweep(&mut self, now: Instant) -> Vec<Target> {
+    fn sweep(&mut self, now: Moment) -> Vec<Target> {
         for (key, (at, target)) in std::mem::take(&mut self.young) {
             self.sorted.insert((at, self.epoch, key), target);
         }
@@ -136,7 +137,7 @@ impl Future for Watcher {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         loop {
-            let now = Instant::now();
+            let now = Moment::now();
             let mut alarms = self.list.lock();
             let due = if now >= alarms.next_sweep { alarms.sweep(now) } else { Vec::new() };
             if alarms.closed {
@@ -146,7 +147,7 @@ impl Future for Watcher {
             let next_sweep = alarms.next_sweep;
             drop(alarms);
             due.into_iter().for_each(|target| target.ring(now));
-            self.sleep.as_mut().reset(next_sweep);
+            self.sleep.as_mut().reset(next_sweep.into());
             ready!(self.sleep.as_mut().poll(cx));
         }
     }
@@ -168,14 +169,14 @@ impl Drop for Watcher {
 /// Cancels its alarm when dropped.
 pub struct AlarmGuard {
     list: List,
-    at: Instant,
+    at: Moment,
     epoch: u64,
     key: usize,
 }
 
 impl AlarmGuard {
     /// When it rings.
-    pub fn at(&self) -> Instant {
+    pub fn at(&self) -> Moment {
         self.at
     }
 }
@@ -189,7 +190,7 @@ impl Drop for AlarmGuard {
         } else {
             let target = alarms.sorted.remove(&(self.at, self.epoch, self.key));
             if alarms.sorted.is_empty() {
-                watcher = alarms.sweep_by(Instant::now() + LINGER);
+                watcher = alarms.sweep_by(Moment::now() + LINGER);
             }
             target
         };

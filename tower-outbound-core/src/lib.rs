@@ -62,7 +62,7 @@ pub mod internal {
     pub use crate::striped::{StripeKey, Striped, remove_and_shrink};
     pub use crate::sync::{AtomicUsize, Mutex, MutexGuard};
     pub use crate::table::{Handle, RouteState, RouteTable};
-    pub use crate::time::{Brief, Timer, after};
+    pub use crate::time::{Brief, Moment, Timer};
 }
 
 /// Re-exports the types that every layer crate's API mentions.

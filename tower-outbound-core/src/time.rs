@@ -1,7 +1,10 @@
-//! Time arithmetic that cannot panic.
+//! Tokio's time as integers, with arithmetic that cannot panic.
 
 use std::fmt;
+use std::num::NonZeroU64;
+use std::ops::{Add, Sub};
 use std::pin::Pin;
+use std::sync::LazyLock;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -10,10 +13,84 @@ use tokio::time::{Instant, Sleep};
 /// Longer waits are treated as this long, which every platform's clock can represent.
 const FAR_FUTURE: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 
-/// `start + wait`, saturating.
-#[inline]
-pub fn after(start: Instant, wait: Duration) -> Instant {
-    start + wait.min(FAR_FUTURE)
+static ORIGIN: LazyLock<Instant> = LazyLock::new(|| std::time::Instant::now().into());
+
+/// Where [`ORIGIN`] lies on the scale. A paused clock may stand before it.
+const MIDDLE: u64 = 1 << 63;
+
+/// An [`Instant`] in nanoseconds: half the size, and quick to add, subtract and compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(NonZeroU64);
+
+impl Moment {
+    /// The time on tokio's clock, which tests can pause.
+    #[inline]
+    pub fn now() -> Self {
+        Instant::now().into()
+    }
+
+    /// The time since then, or zero.
+    pub fn elapsed(self) -> Duration {
+        Self::now() - self
+    }
+
+    #[inline]
+    pub(crate) fn nanos_since(self, earlier: Self) -> u64 {
+        self.0.get().saturating_sub(earlier.0.get())
+    }
+
+    #[inline]
+    fn from_nanos(nanos: u64) -> Self {
+        Self(NonZeroU64::new(nanos).unwrap_or(NonZeroU64::MIN))
+    }
+}
+
+impl From<Instant> for Moment {
+    #[inline]
+    fn from(instant: Instant) -> Self {
+        Self::from_nanos(match instant.checked_duration_since(*ORIGIN) {
+            Some(later) => MIDDLE.saturating_add(nanos(later)),
+            None => MIDDLE.saturating_sub(nanos(*ORIGIN - instant)),
+        })
+    }
+}
+
+impl From<Moment> for Instant {
+    fn from(moment: Moment) -> Self {
+        let distance = Duration::from_nanos(moment.0.get().abs_diff(MIDDLE));
+        match moment.0.get() {
+            MIDDLE.. => *ORIGIN + distance,
+            _ => ORIGIN.checked_sub(distance).unwrap_or(*ORIGIN),
+        }
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, wait: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(wait).min(nanos(FAR_FUTURE))))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, time: Duration) -> Self {
+        Self::from_nanos(self.0.get().saturating_sub(nanos(time)))
+    }
+}
+
+impl Sub for Moment {
+    type Output = Duration;
+
+    /// Zero if `earlier` is the later one.
+    #[inline]
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.nanos_since(earlier))
+    }
 }
 
 #[inline]
@@ -28,7 +105,8 @@ pub struct Timer(Option<Pin<Box<Sleep>>>);
 
 impl Timer {
     /// Ready once it is `at`.
-    pub fn poll_until(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
+    pub fn poll_until(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
+        let at = at.into();
         let sleep = self.0.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)));
         if sleep.deadline() != at {
             sleep.as_mut().reset(at);

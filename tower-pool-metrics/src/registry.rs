@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use http::Request;
-use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Admission, Call, Dial, DialHook, Handle, Mutex, RouteBy, RouteTable,
+    Admission, Call, Dial, DialHook, Handle, Moment, Mutex, RouteBy, RouteTable,
 };
 use tower_outbound_core::{RequestBody, Route};
 
@@ -53,7 +52,7 @@ pub(crate) struct Registry {
     table: RouteTable<RouteStats>,
     overflow: Arc<Overflow>,
     exporter: Exporter,
-    last_sweep: Mutex<Option<Instant>>,
+    last_sweep: Mutex<Option<Moment>>,
     has_connector: AtomicBool,
 }
 
@@ -133,7 +132,7 @@ impl Registry {
     fn stats_when_full(&self, route: &Route) -> Arc<RouteStats> {
         let mut last_sweep = self.last_sweep.lock();
         if last_sweep.is_none_or(|at| at.elapsed() >= SWEEP_INTERVAL) {
-            *last_sweep = Some(Instant::now());
+            *last_sweep = Some(Moment::now());
             self.overflow.needs_room.store(true, Relaxed);
             self.table.sweep();
             self.overflow.needs_room.store(false, Relaxed);
@@ -146,7 +145,7 @@ impl Registry {
     pub(crate) fn views(&self) -> Vec<View> {
         // Held so that no route moves into `_OTHER` between the two readings.
         let _no_sweep = self.last_sweep.lock();
-        let (now, sockets) = (Instant::now(), self.has_connector.load(Relaxed));
+        let (now, sockets) = (Moment::now(), self.has_connector.load(Relaxed));
         let mut views: Vec<_> =
             self.table.states().iter().map(|stats| stats.view(now, sockets)).collect();
         views.sort_by(|a, b| a.route.as_str().cmp(b.route.as_str()));

@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use http::Method;
-use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Call, CallEvent, CallObserver, Ending, Handle, Mutex, MutexGuard, RouteState, SocketEvent,
-    SocketObserver, StripeKey, Striped, remove_and_shrink,
+    Call, CallEvent, CallObserver, Ending, Handle, Moment, Mutex, MutexGuard, RouteState,
+    SocketEvent, SocketObserver, StripeKey, Striped, remove_and_shrink,
 };
 use tower_outbound_core::{CallReport, Route};
 
@@ -60,7 +59,7 @@ impl RouteStats {
     /// Follows `call` until it ends.
     #[inline]
     pub(crate) fn begin(stats: Arc<Handle<Self>>, call: &Call, method: &Method) -> CallSpan {
-        let now = call.started().unwrap_or_else(Instant::now);
+        let now = call.started().unwrap_or_else(Moment::now);
         let method = method_label(method);
         let span = CallSpan::new(&stats.route, method);
         let (demand, index) = (stats.gauges.live.fetch_add(1, Relaxed) + 1, StripeKey::own());
@@ -75,7 +74,7 @@ impl RouteStats {
         span
     }
 
-    pub(crate) fn view(&self, now: Instant, sockets_known: bool) -> View {
+    pub(crate) fn view(&self, now: Moment, sockets_known: bool) -> View {
         let (mut view, mut calls) = (View::new(self.route.clone()), Vec::new());
         for mut stripe in self.stripes.each() {
             stripe
@@ -107,13 +106,13 @@ impl CallObserver for RouteStats {
             CallEvent::StaleConnection => {
                 self.stripes
                     .lock(StripeKey(key))
-                    .tally_at(Instant::now(), self.half_window)
+                    .tally_at(Moment::now(), self.half_window)
                     .counts
                     .stale += 1
             }
             CallEvent::Retry { reason, backoff } => {
                 let mut stripe = self.stripes.lock(StripeKey(key));
-                bump(&mut stripe.tally_at(Instant::now(), self.half_window).counts.retries, reason);
+                bump(&mut stripe.tally_at(Moment::now(), self.half_window).counts.retries, reason);
                 let span = stripe.live.get(StripeKey(key).entry()).map(|live| live.span.clone());
                 drop(stripe);
                 span.into_iter().for_each(|span| span.retry(reason, backoff));
@@ -123,7 +122,7 @@ impl CallObserver for RouteStats {
     }
 
     #[inline]
-    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Instant) {
+    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Moment) {
         let demand = self.gauges.live.fetch_sub(1, Relaxed);
         let mut stripe = self.stripes.lock(StripeKey(key));
         let live = remove_and_shrink(&mut stripe.live, StripeKey(key).entry());
@@ -151,13 +150,13 @@ impl SocketObserver for RouteStats {
         match event {
             SocketEvent::Moved { from, to } => self.gauges.sockets.lock().shift(from, to),
             SocketEvent::Opened { dial, dns } => {
-                stripe().tally_at(Instant::now(), self.half_window).dialled(Some(dial), dns)
+                stripe().tally_at(Moment::now(), self.half_window).dialled(Some(dial), dns)
             }
             SocketEvent::DialFailed => {
-                stripe().tally_at(Instant::now(), self.half_window).dialled(None, None)
+                stripe().tally_at(Moment::now(), self.half_window).dialled(None, None)
             }
             SocketEvent::Closed { reason, .. } => bump(
-                &mut stripe().tally_at(Instant::now(), self.half_window).counts.closes,
+                &mut stripe().tally_at(Moment::now(), self.half_window).counts.closes,
                 reason.as_str(),
             ),
         }
@@ -169,7 +168,7 @@ impl RouteState for RouteStats {
     fn is_forgettable(&self) -> bool {
         let is_quiet = |mut stripe: MutexGuard<'_, Stripe>| {
             stripe
-                .recent(Instant::now(), self.half_window)
+                .recent(Moment::now(), self.half_window)
                 .iter()
                 .all(|tally| tally.counts.calls == 0)
         };

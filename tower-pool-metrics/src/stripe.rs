@@ -4,8 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use slab::Slab;
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Call, after};
+use tower_outbound_core::internal::{Call, Moment};
 
 use crate::span::CallSpan;
 use crate::tally::{Counts, Tally};
@@ -25,13 +24,13 @@ pub(crate) struct Stripe {
     current: Tally,
     previous: Tally,
     pub(crate) older: Counts,
-    current_ends: Option<Instant>,
+    current_ends: Option<Moment>,
 }
 
 impl Stripe {
     /// Where to count what happens at `now`.
     #[inline]
-    pub(crate) fn tally_at(&mut self, now: Instant, half_window: Duration) -> &mut Tally {
+    pub(crate) fn tally_at(&mut self, now: Moment, half_window: Duration) -> &mut Tally {
         if self.current_ends.is_none_or(|end| now >= end) {
             self.rotate(now, half_window);
         }
@@ -39,17 +38,16 @@ impl Stripe {
     }
 
     #[cold]
-    fn rotate(&mut self, now: Instant, half_window: Duration) {
-        let next_end =
-            self.current_ends.map(|end| after(end, half_window)).filter(|end| now < *end);
+    fn rotate(&mut self, now: Moment, half_window: Duration) {
+        let next_end = self.current_ends.map(|end| end + half_window).filter(|end| now < *end);
         for _ in 0..if next_end.is_some() { 1 } else { 2 } {
             let leaving = mem::replace(&mut self.previous, mem::take(&mut self.current));
             self.older.add(&leaving.counts);
         }
-        self.current_ends = Some(next_end.unwrap_or(after(now, half_window)));
+        self.current_ends = Some(next_end.unwrap_or(now + half_window));
     }
 
-    pub(crate) fn recent(&mut self, now: Instant, half_window: Duration) -> [&Tally; 2] {
+    pub(crate) fn recent(&mut self, now: Moment, half_window: Duration) -> [&Tally; 2] {
         self.tally_at(now, half_window);
         [&self.previous, &self.current]
     }

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 use http::Version;
-use tokio::time::Instant;
-use tower_outbound_core::internal::Ending;
+use tower_outbound_core::internal::{Ending, Moment};
 use tower_outbound_core::{CallReport, ErrorKind, Phase, StopReason};
 
 pub(crate) type ByLabel = BTreeMap<&'static str, u64>;
@@ -129,7 +128,7 @@ pub(crate) struct Tally {
     pub(crate) server: Latency,
     pub(crate) peak_demand: u64,
     pub(crate) arrivals: u64,
-    pub(crate) first_and_last_arrival: Option<(Instant, Instant)>,
+    pub(crate) first_and_last_arrival: Option<(Moment, Moment)>,
 }
 
 impl Tally {
@@ -145,7 +144,7 @@ impl Tally {
     }
 
     #[inline]
-    pub(crate) fn arrive(&mut self, now: Instant, demand: usize) {
+    pub(crate) fn arrive(&mut self, now: Moment, demand: usize) {
         self.arrivals += 1;
         self.peak_demand = self.peak_demand.max(demand as u64);
         self.first_and_last_arrival.get_or_insert((now, now)).1 = now;

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Call, SocketStatus};
+use tower_outbound_core::internal::{Call, Moment, SocketStatus};
 use tower_outbound_core::{CallReport, Phase, Protocol, Route};
 
 use crate::tally::{Counts, Tally};
@@ -37,12 +36,12 @@ impl SocketGauges {
 
 /// The limit of each lane, as the latest call met it, and when that call began.
 #[derive(Clone, Default)]
-pub(crate) struct Limits(Vec<(u32, Option<Instant>)>);
+pub(crate) struct Limits(Vec<(u32, Option<Moment>)>);
 
 impl Limits {
     /// Returns by how much the sum has changed.
     #[inline]
-    pub(crate) fn note(&mut self, report: &CallReport, began: Option<Instant>) -> i64 {
+    pub(crate) fn note(&mut self, report: &CallReport, began: Option<Moment>) -> i64 {
         report.slot_limit().map_or(0, |met| self.set(met.lane.into(), met.limit, began))
     }
 
@@ -55,7 +54,7 @@ impl Limits {
     }
 
     #[inline]
-    fn set(&mut self, lane: usize, limit: u32, began: Option<Instant>) -> i64 {
+    fn set(&mut self, lane: usize, limit: u32, began: Option<Moment>) -> i64 {
         if self.0.len() <= lane {
             self.0.resize(lane + 1, (0, None));
         }
@@ -105,11 +104,11 @@ impl View {
         }
     }
 
-    pub(crate) fn look_at(&mut self, call: &Call, now: Instant) {
+    pub(crate) fn look_at(&mut self, call: &Call, now: Moment) {
         let report = call.report();
         self.limits.note(&report, call.started());
         if let Some(Some(since)) = call.unread_since() {
-            self.unread_for.push(now.saturating_duration_since(since));
+            self.unread_for.push(now - since);
         }
         if !matches!(report.phase(), Phase::Queue | Phase::Backoff) {
             let waited = report.spent(Phase::Queue).unwrap_or_default();

@@ -7,9 +7,8 @@
 use std::time::Duration;
 
 use http::StatusCode;
-use tokio::time::Instant;
 use tower_outbound_core::InvalidSetting;
-use tower_outbound_core::internal::{Ending, ExchangeEnd, after, nonzero, or_panic};
+use tower_outbound_core::internal::{Ending, ExchangeEnd, Moment, nonzero, or_panic};
 
 /// How far latency may rise over the baseline before the limit falls.
 const TOLERANCE: f64 = 1.15;
@@ -62,7 +61,7 @@ impl Default for Adaptive {
 
 #[derive(Default)]
 struct Window {
-    began: Option<Instant>,
+    began: Option<Moment>,
     calls: f64,
     drops: f64,
     samples: f64,
@@ -90,11 +89,11 @@ pub(crate) struct Controller {
     variance: f64,
     window: Window,
     /// Calls that end before this were sent under a higher limit.
-    settles_at: Option<Instant>,
+    settles_at: Option<Moment>,
     /// Concurrency and latency at the worst point of the current decline.
     worst: Option<(f64, f64)>,
     congested_windows: u32,
-    updated: Option<Instant>,
+    updated: Option<Moment>,
 }
 
 impl Controller {
@@ -135,7 +134,7 @@ impl Controller {
             (_, Some(to_head)) => (Some(to_head.as_secs_f64()), false),
             _ if end.ending.is_timeout() || end.ending == Ending::Cancelled => {
                 // A call that had spent its time in our queue says nothing about the upstream.
-                let held = now.saturating_duration_since(end.sent_at?).as_secs_f64();
+                let held = (now - end.sent_at?).as_secs_f64();
                 if self.baseline.is_some_and(|(baseline, _)| held < baseline) {
                     return None;
                 }
@@ -155,14 +154,14 @@ impl Controller {
             window.sum += latency;
             window.sum_of_squares += latency * latency;
         }
-        let age = now.saturating_duration_since(*window.began.get_or_insert(now));
+        let age = now - *window.began.get_or_insert(now);
         if window.calls < MIN_WINDOW || age.as_secs_f64() < window.mean() {
             return None;
         }
         let window = std::mem::take(window);
         let limit = self.next_limit(&window).clamp(self.bounds.min as f64, self.bounds.max as f64);
         if limit < 0.9 * self.limit {
-            self.settles_at = Some(after(now, Duration::from_secs_f64(window.mean())));
+            self.settles_at = Some(now + Duration::from_secs_f64(window.mean()));
         }
         (self.limit, self.updated) = (limit, Some(now));
         Some(self.limit())

@@ -9,10 +9,9 @@ use std::task::Poll;
 use std::time::Duration;
 
 use slab::Slab;
-use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Brief, Call, ExchangeEnd, Handle, RouteState, SlotLimit, SlotOwner, StripeKey, Striped, Timer,
-    after, remove_and_shrink,
+    Brief, Call, ExchangeEnd, Handle, Moment, RouteState, SlotLimit, SlotOwner, StripeKey, Striped,
+    Timer, remove_and_shrink,
 };
 use tower_outbound_core::{Error, ErrorKind, Route};
 
@@ -157,7 +156,7 @@ impl Queue {
         &self,
         ticket: usize,
         call: &Call,
-        timeout: Option<Instant>,
+        timeout: Option<Moment>,
     ) -> Result<(), Error> {
         let mut timer = Timer::default();
         let mut now = None;
@@ -176,14 +175,14 @@ impl Queue {
                 }
                 std::task::ready!(timer.poll_until(at, cx));
                 // Ask once more: a slot may be free by now, or the estimate may have moved.
-                now = Some(Instant::now().max(at));
+                now = Some(Moment::now().max(at));
             }
         })
         .await
     }
 
-    pub(crate) fn timeout_from_now(&self, call: &Call) -> Option<Instant> {
-        self.patience(call).map(|patience| after(Instant::now(), patience))
+    pub(crate) fn timeout_from_now(&self, call: &Call) -> Option<Moment> {
+        self.patience(call).map(|patience| Moment::now() + patience)
     }
 
     #[cold]

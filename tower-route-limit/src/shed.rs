@@ -6,9 +6,8 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
 use tower_outbound_core::ErrorKind;
-use tower_outbound_core::internal::{Budget, Ending, ExchangeEnd, Expiry, RecentLatency, after};
+use tower_outbound_core::internal::{Budget, Ending, ExchangeEnd, Expiry, Moment, RecentLatency};
 
 /// While the queue may be a burst that drains, give every call with a fair chance its try.
 const HOPEFUL: f64 = 0.25;
@@ -26,28 +25,27 @@ const BREAK_DIVISOR: u32 = 10;
 pub(crate) struct Shedder {
     latency: RecentLatency<128>,
     /// From when to when calls have been finding no free slot.
-    saturation: Option<(Instant, Instant)>,
+    saturation: Option<(Moment, Moment)>,
 }
 
 impl Shedder {
     /// Notes that a call with `deadline` has found no free slot.
-    pub(crate) fn saturated(&mut self, now: Instant, deadline: Duration) {
-        let unbroken =
-            self.saturation.filter(|(_, to)| now <= after(*to, deadline / BREAK_DIVISOR));
+    pub(crate) fn saturated(&mut self, now: Moment, deadline: Duration) {
+        let unbroken = self.saturation.filter(|(_, to)| now <= *to + deadline / BREAK_DIVISOR);
         self.saturation = Some((unbroken.map_or(now, |(from, _)| from), now));
     }
 
     /// Notes that a slot came free while calls were waiting, which is no break.
     #[inline]
-    pub(crate) fn still_saturated(&mut self, now: Instant) {
+    pub(crate) fn still_saturated(&mut self, now: Moment) {
         self.saturation.iter_mut().for_each(|(_, to)| *to = now);
     }
 
     #[inline]
     pub(crate) fn record(&mut self, end: &ExchangeEnd, budget: &Budget) {
         let (Some(now), Some(sent_at)) = (end.now, end.sent_at) else { return };
-        let held = now.saturating_duration_since(sent_at);
-        let deadline = budget.head_by.length;
+        let held = now - sent_at;
+        let deadline = budget.head_by.length();
         let sample = match (end.ending, end.to_head) {
             // The deadline of a stream covers only its head.
             (_, Some(to_head)) if !budget.covers_body() => to_head,
@@ -64,19 +62,18 @@ impl Shedder {
     }
 
     /// When a call that is due at `due` should stop waiting. `None` until enough is known.
-    pub(crate) fn give_up_at(&mut self, due: Expiry) -> Option<Instant> {
-        let standing = self
-            .saturation
-            .is_some_and(|(from, to)| to >= after(from, due.length.saturating_mul(2)));
+    pub(crate) fn give_up_at(&mut self, due: Expiry) -> Option<Moment> {
+        let standing =
+            self.saturation.is_some_and(|(from, to)| to >= from + due.length().saturating_mul(2));
         // Calls that took longer than this one's whole budget are of another kind.
-        let mut needed = self.latency.quantile(HOPEFUL, due.length, MIN_SAMPLES)?;
+        let mut needed = self.latency.quantile(HOPEFUL, due.length(), MIN_SAMPLES)?;
         if standing {
-            let slack = due.length - self.latency.quantile(STRICT, due.length, MIN_SAMPLES)?;
+            let slack = due.length() - self.latency.quantile(STRICT, due.length(), MIN_SAMPLES)?;
             // A wait only has to be long enough to keep the slots busy. The rest of the slack is
             // kept back, since a call that is cut off still costs the upstream its work.
-            let wait = (slack - slack / 8).clamp(due.length / 10, due.length / 3);
-            needed = needed.max(due.length - wait);
+            let wait = (slack - slack / 8).clamp(due.length() / 10, due.length() / 3);
+            needed = needed.max(due.length() - wait);
         }
-        due.at.checked_sub(needed).filter(|at| *at < due.at)
+        Some(due.at - needed).filter(|at| *at < due.at)
     }
 }

@@ -5,10 +5,9 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::Instant;
 
 use crate::call::{Call, Ending};
-use crate::time::{Timer, after};
+use crate::time::{Moment, Timer};
 use crate::{CallHandle, CallReport, Error, ErrorKind, Phase};
 
 /// The body of every response that comes through a layer.
@@ -30,7 +29,7 @@ pub struct ResponseBody {
 struct Silence {
     timer: Timer,
     /// Present while the reader waits.
-    ends: Option<Instant>,
+    ends: Option<Moment>,
 }
 
 /// How reading a body into memory ended.
@@ -86,7 +85,7 @@ impl ResponseBody {
     }
 
     #[doc(hidden)]
-    pub fn expires(&self) -> Option<Instant> {
+    pub fn expires(&self) -> Option<Moment> {
         self.call.budget()?.end_by.map(|expiry| expiry.at)
     }
 
@@ -132,7 +131,7 @@ impl ResponseBody {
             return Poll::Pending;
         };
         let silence = self.silence.get_or_insert_default();
-        let ends = *silence.ends.get_or_insert_with(|| after(Instant::now(), limit));
+        let ends = *silence.ends.get_or_insert_with(|| Moment::now() + limit);
         std::task::ready!(silence.timer.poll_until(ends, cx));
         Poll::Ready(self.call.error(ErrorKind::IdleTimeout).with_timeout(limit))
     }

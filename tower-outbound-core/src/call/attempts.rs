@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::Request;
-use tokio::time::Instant;
 
 use super::{Call, Ending, Inherited, Role, State};
+use crate::time::Moment;
 use crate::{Delivery, Phase, RequestBody, StopReason};
 
 impl Call {
@@ -78,7 +78,7 @@ impl Call {
             return;
         }
         state.earlier = state.earlier.followed_by(state.report.delivery);
-        self.enter(&mut state, Phase::Backoff, Some(Instant::now()));
+        self.enter(&mut state, Phase::Backoff, Some(Moment::now()));
         let report = &mut state.report;
         report.delivery = Delivery::NeverSent;
         (report.status, report.version, report.reused, report.dial) = (None, None, None, None);

@@ -7,27 +7,36 @@ use std::time::Duration;
 use std::{fmt, mem};
 
 use http::HeaderMap;
-use tokio::time::Instant;
 
 use super::{Call, Ending, Record, State};
 use crate::alarm::{Alarm, set_alarm};
-use crate::time::after;
+use crate::time::{Moment, nanos};
 use crate::{ErrorKind, Phase};
 
 /// When a timeout runs out, and how long it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Expiry {
     /// When it runs out.
-    pub at: Instant,
-    /// Its length, for error messages.
-    pub length: Duration,
+    pub at: Moment,
+    nanos: u64,
 }
 
 impl Expiry {
     /// A timeout of `length` that begins at `start`.
     #[inline]
-    pub fn new(start: Instant, length: Duration) -> Self {
-        Self { at: after(start, length), length }
+    pub fn new(start: Moment, length: Duration) -> Self {
+        Self::ending(start + length, length)
+    }
+
+    /// A timeout of `length` that runs out at `at`.
+    #[inline]
+    pub fn ending(at: Moment, length: Duration) -> Self {
+        Self { at, nanos: nanos(length) }
+    }
+
+    /// How long it is.
+    pub fn length(self) -> Duration {
+        Duration::from_nanos(self.nanos)
     }
 
     /// The one that runs out first.
@@ -161,7 +170,7 @@ impl Call {
     }
 
     /// Ends the call if its time is up at `now`.
-    pub fn expire_if_due(&self, now: Instant) {
+    pub fn expire_if_due(&self, now: Moment) {
         let expiry = self.0.state.lock().expiry;
         if let Some((_, kind)) = expiry.filter(|(expiry, _)| expiry.at <= now) {
             let note = self.explain_expiry(now);
@@ -174,11 +183,11 @@ impl Call {
         }
     }
 
-    fn explain_expiry(&self, now: Instant) -> Option<String> {
+    fn explain_expiry(&self, now: Moment) -> Option<String> {
         let state = self.0.state.lock();
         let (child, phase, expiry) = (state.child.clone(), state.report.phase, state.expiry);
         drop(state);
-        if let Some(note) = expiry.and_then(|(expiry, _)| self.explain_body(now, expiry.length)) {
+        if let Some(note) = expiry.and_then(|(expiry, _)| self.explain_body(now, expiry.length())) {
             return Some(note);
         }
         match child {
@@ -217,8 +226,8 @@ impl Call {
             }
             phase if phase.is_connecting() => rules.dial.map(|cap| {
                 let steps = report.phases().filter(|(phase, _)| phase.is_connecting());
-                let at = after(since, cap.saturating_sub(steps.map(|(_, time)| time).sum()));
-                (Expiry { at, length: cap }, ErrorKind::ConnectTimeout)
+                let at = since + cap.saturating_sub(steps.map(|(_, time)| time).sum());
+                (Expiry::ending(at, cap), ErrorKind::ConnectTimeout)
             }),
             _ => None,
         };
@@ -230,7 +239,7 @@ impl Call {
     pub(crate) fn announce(&self, headers: &mut HeaderMap) {
         let Some(Budget { end_by, rules: Some(rules), .. }) = self.budget() else { return };
         let Some(announce) = &rules.announce else { return };
-        let left = end_by.map(|expiry| expiry.at.saturating_duration_since(Instant::now()));
+        let left = end_by.map(|expiry| expiry.at - Moment::now());
         if let Some(left) = left.into_iter().chain(rules.whole_attempt()).min() {
             announce.announce(headers, left, self.0.grpc);
         }
@@ -238,7 +247,7 @@ impl Call {
 }
 
 impl Alarm for Record {
-    fn ring(self: Arc<Self>, now: Instant) {
+    fn ring(self: Arc<Self>, now: Moment) {
         let call = Call(self);
         call.expire_if_due(now);
         call.start_reading_ahead_if_due(now);

@@ -10,12 +10,12 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::response::Parts;
 use http_body::{Frame, SizeHint};
-use tokio::time::Instant;
 
 use super::{Call, Ending, Stage, State};
 use crate::alarm::set_alarm;
 use crate::body::{BoxBody, Fill, with_extra};
 use crate::sync::MutexGuard;
+use crate::time::Moment;
 use crate::{BoxError, Delivery, Error, Phase, ResponseBody, transport};
 
 /// How long the reader has to come for a body before a task is spawned to read it ahead.
@@ -28,9 +28,9 @@ pub(super) struct Download {
     body: Option<BoxBody>,
     generation: u8,
     touched: bool,
-    expires: Option<Instant>,
+    expires: Option<Moment>,
     /// When the head or the latest frame reached the reader.
-    last_progress: Option<Instant>,
+    last_progress: Option<Moment>,
     /// Present while the reader waits.
     pub(super) reader: Option<Waker>,
     ahead: Option<Box<Ahead>>,
@@ -193,7 +193,7 @@ impl Call {
     }
 
     #[inline]
-    fn received(&self, consumed: bool, now: Option<Instant>) {
+    fn received(&self, consumed: bool, now: Option<Moment>) {
         let mut state = self.0.state.lock();
         if state.response == Stage::Streaming {
             state.response = Stage::Received;
@@ -320,12 +320,11 @@ impl Call {
 
     fn schedule_reading_ahead(&self, state: &mut State) {
         if state.ending.is_none() {
-            state.rare().read_ahead_alarm =
-                set_alarm(Instant::now() + READER_GRACE, self.0.clone());
+            state.rare().read_ahead_alarm = set_alarm(Moment::now() + READER_GRACE, self.0.clone());
         }
     }
 
-    pub(super) fn start_reading_ahead_if_due(self, now: Instant) {
+    pub(super) fn start_reading_ahead_if_due(self, now: Moment) {
         let mut state = self.0.state.lock();
         let rare = state.rare.as_mut();
         let due = rare.and_then(|rare| rare.read_ahead_alarm.take_if(|alarm| alarm.at() <= now));
@@ -346,20 +345,20 @@ impl Call {
     }
 
     /// Whether a response holds its slot or socket while nobody reads it, and since when if known.
-    pub fn unread_since(&self) -> Option<Option<Instant>> {
+    pub fn unread_since(&self) -> Option<Option<Moment>> {
         // A locked body is being read.
         let download = self.0.download.try_lock()?;
         (download.body.is_some() && download.reader.is_none()).then_some(download.last_progress)
     }
 
     /// Says what became of the body of a call that has run out of time.
-    pub(super) fn explain_body(&self, now: Instant, timeout: Duration) -> Option<String> {
+    pub(super) fn explain_body(&self, now: Moment, timeout: Duration) -> Option<String> {
         let download = self.0.download.lock();
         let last_progress = download.last_progress.filter(|_| download.body.is_some())?;
         if !download.touched {
             Some("the response was never read".into())
         } else {
-            (now.saturating_duration_since(last_progress) < timeout / 2).then(|| {
+            (now - last_progress < timeout / 2).then(|| {
                 "the body was still arriving: for a long stream, use `head_only` with an idle timeout"
                     .into()
             })

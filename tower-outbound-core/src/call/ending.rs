@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::task::Waker;
 
 use http::Version;
-use tokio::time::Instant;
 
 use super::hooks::HeldSlot;
 use super::{Call, Ending, Stage, State};
 use crate::socket::{Lease, Parting};
 use crate::sync::MutexGuard;
+use crate::time::Moment;
 use crate::{Error, ErrorKind};
 
 /// What an exchange held, to be given back once the record is unlocked.
@@ -22,7 +22,7 @@ struct Holdings {
 
 impl Holdings {
     #[inline]
-    fn give_back(self, now: Option<Instant>) {
+    fn give_back(self, now: Option<Moment>) {
         // The socket first, so that the call that gets the slot finds it idle.
         if let Some((lease, parting)) = self.lease {
             lease.end(parting, now);
@@ -38,7 +38,7 @@ impl Holdings {
 
 impl Call {
     #[inline]
-    fn take_holdings(&self, state: &mut State, ending: Ending, now: Option<Instant>) -> Holdings {
+    fn take_holdings(&self, state: &mut State, ending: Ending, now: Option<Moment>) -> Holdings {
         let stage = std::mem::replace(&mut state.response, Stage::Closed);
         let unanswered = stage == Stage::Awaited && self.is_checked_out();
         let cut = std::mem::take(&mut state.uploading);
@@ -79,7 +79,7 @@ impl Call {
 
     /// Ends the exchange if both directions are done, and then the call if its response was read.
     #[inline]
-    pub(super) fn settle(&self, mut state: MutexGuard<'_, State>, now: Option<Instant>) {
+    pub(super) fn settle(&self, mut state: MutexGuard<'_, State>, now: Option<Moment>) {
         if state.uploading || matches!(state.response, Stage::Awaited | Stage::Streaming) {
             return;
         }
@@ -157,7 +157,7 @@ impl Call {
     }
 
     #[inline]
-    fn conclude(&self, mut state: MutexGuard<'_, State>, ending: Ending, now: Option<Instant>) {
+    fn conclude(&self, mut state: MutexGuard<'_, State>, ending: Ending, now: Option<Moment>) {
         if state.ending.is_some() {
             return;
         }
@@ -190,7 +190,7 @@ impl Call {
             _ => self.error(ErrorKind::Other).with_note("the call had already ended"),
         };
         if let Some((expiry, _)) = expiry.filter(|(_, kind)| *kind == error.kind()) {
-            error.0.timeout = Some(expiry.length);
+            error.0.timeout = Some(expiry.length());
             error.0.note = note;
         }
         error

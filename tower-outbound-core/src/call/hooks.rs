@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use tokio::time::Instant;
 
 use super::{Call, Stage, State};
 use crate::table::Handle;
+use crate::time::Moment;
 use crate::{CallReport, Delivery, ErrorKind, Phase, Route};
 
 /// How a call or an exchange ended.
@@ -35,9 +35,9 @@ pub struct ExchangeEnd {
     /// How it ended.
     pub ending: Ending,
     /// When it ended.
-    pub now: Option<Instant>,
+    pub now: Option<Moment>,
     /// When the request left the queue.
-    pub sent_at: Option<Instant>,
+    pub sent_at: Option<Moment>,
     /// From `sent_at` to the response head.
     pub to_head: Option<Duration>,
     /// The status of the response.
@@ -89,7 +89,7 @@ pub trait CallObserver: Send + Sync {
     fn event(&self, key: usize, event: CallEvent);
 
     /// Reports, once, that the call `key` has ended.
-    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Instant);
+    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Moment);
 }
 
 impl<T: SlotOwner> SlotOwner for Handle<T> {
@@ -113,7 +113,7 @@ impl<T: CallObserver> CallObserver for Handle<T> {
     }
 
     #[inline]
-    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Instant) {
+    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Moment) {
         self.0.finished(key, ending, report, now);
     }
 }
@@ -204,7 +204,7 @@ impl HeldSlot {
 
 impl State {
     #[inline]
-    pub(super) fn take_slot(&mut self, ending: Ending, now: Option<Instant>) -> Option<HeldSlot> {
+    pub(super) fn take_slot(&mut self, ending: Ending, now: Option<Moment>) -> Option<HeldSlot> {
         let (owner, key) = self.slot.take()?;
         let (sent_at, to_head, status) = (self.sent_at, self.to_head, self.report.status);
         Some(HeldSlot(owner, key, ExchangeEnd { ending, now, sent_at, to_head, status }))

@@ -25,7 +25,6 @@ use std::time::Duration;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderValue, Method, Request, Version};
 use http_body::Body;
-use tokio::time::Instant;
 
 pub use budget::{Announce, Budget, Expiry, Rules};
 use download::Download;
@@ -34,6 +33,7 @@ pub use hooks::{CallEvent, CallObserver, Ending, ExchangeEnd, SlotLimit, SlotOwn
 use crate::alarm::AlarmGuard;
 use crate::socket::Lease;
 use crate::sync::Mutex;
+use crate::time::Moment;
 use crate::{CallReport, Delivery, Error, ErrorKind, HttpBody, RequestBody, Route, StopReason};
 
 /// The layers, in the order from outermost to innermost in which they share one record.
@@ -62,7 +62,7 @@ struct Record {
     route: Route,
     grpc: bool,
     /// Absent unless a layer needs times, which saves reading the clock.
-    started: Option<Instant>,
+    started: Option<Moment>,
     inherited: Option<Box<Inherited>>,
     budget: OnceLock<Budget>,
     /// Takes the place of `budget` if a sooner deadline is learned after the call was made.
@@ -102,8 +102,8 @@ enum Stage {
 struct State {
     report: CallReport,
     /// When the current phase began. `None` while it is not being timed.
-    since: Option<Instant>,
-    sent_at: Option<Instant>,
+    since: Option<Moment>,
+    sent_at: Option<Moment>,
     to_head: Option<Duration>,
     /// The delivery of the attempts before the current one.
     earlier: Delivery,
@@ -192,7 +192,7 @@ impl Call {
         let timed = timed
             || role <= Role::Deadline
             || inherited.as_ref().is_some_and(|i| i.budget.is_some());
-        let started = timed.then(Instant::now);
+        let started = timed.then(Moment::now);
         let has_upload = !request.body().is_end_stream();
         let call = Self(Arc::new(Record {
             route: Route::from_uri(request.uri()),
@@ -268,7 +268,7 @@ impl Call {
 
     /// When the record was made, if it was timed from the start.
     #[inline]
-    pub fn started(&self) -> Option<Instant> {
+    pub fn started(&self) -> Option<Moment> {
         self.0.started
     }
 
@@ -307,24 +307,24 @@ impl Call {
     }
 
     #[inline]
-    fn now(&self) -> Option<Instant> {
-        self.0.timed.load(Relaxed).then(Instant::now)
+    fn now(&self) -> Option<Moment> {
+        self.0.timed.load(Relaxed).then(Moment::now)
     }
 
     /// What has happened so far.
     pub fn report(&self) -> CallReport {
         let state = self.0.state.lock();
         let running = state.ending.is_none() && (state.since.or(self.0.started)).is_some();
-        self.report_at(&state, running.then(Instant::now))
+        self.report_at(&state, running.then(Moment::now))
     }
 
     #[inline]
-    fn report_at(&self, state: &State, now: Option<Instant>) -> CallReport {
+    fn report_at(&self, state: &State, now: Option<Moment>) -> CallReport {
         let mut report = state.report.clone();
         if let Some(now) = now {
-            report.total = self.0.started.map(|started| now.saturating_duration_since(started));
+            report.total = self.0.started.map(|started| now - started);
             if let Some(since) = state.since {
-                report.charge(report.phase, now.saturating_duration_since(since));
+                report.charge(report.phase, now - since);
             }
         }
         if self.0.retrying.load(Relaxed) {

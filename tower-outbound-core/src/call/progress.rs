@@ -5,17 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::{Call, CallEvent, Stage, State};
 use crate::socket::{Lease, Socket};
+use crate::time::Moment;
 use crate::transport::Evidence;
 use crate::{Delivery, Error, ErrorKind, Phase};
 
 impl Call {
     /// Charges the running phase up to `now`, and begins `phase`.
     #[inline]
-    pub(super) fn enter(&self, state: &mut State, phase: Phase, now: Option<Instant>) {
+    pub(super) fn enter(&self, state: &mut State, phase: Phase, now: Option<Moment>) {
         self.stop_clock(state, now);
         state.report.phase = phase;
         state.since = now;
@@ -26,9 +25,9 @@ impl Call {
     }
 
     #[inline]
-    pub(super) fn stop_clock(&self, state: &mut State, now: Option<Instant>) {
+    pub(super) fn stop_clock(&self, state: &mut State, now: Option<Moment>) {
         if let Some(since) = state.since.take() {
-            let time = now.unwrap_or_else(Instant::now).saturating_duration_since(since);
+            let time = now.unwrap_or_else(Moment::now) - since;
             state.report.charge(state.report.phase, time);
         }
         if std::mem::take(&mut state.queued) {
@@ -46,13 +45,13 @@ impl Call {
         let since = if vague { state.since.take() } else { self.now() };
         // A wait is always timed, since its error gives its length.
         let always = matches!(phase, Phase::Queue | Phase::Ready);
-        self.enter(state, phase, since.or_else(|| always.then(Instant::now)));
+        self.enter(state, phase, since.or_else(|| always.then(Moment::now)));
     }
 
     /// Times the rest of the call, if no layer above asked for that.
     pub fn start_clock(&self) {
         if !self.0.timed.swap(true, Relaxed) {
-            let now = Some(Instant::now());
+            let now = Some(Moment::now());
             let mut state = self.0.state.lock();
             (state.since, state.sent_at) = (now, now);
         }
@@ -75,7 +74,7 @@ impl Call {
         let mut state = self.0.state.lock();
         if let Some(due) = due.filter(|due| Some(due.at) <= now) {
             drop(state);
-            return Err(self.error(ErrorKind::DeadlineExceeded).with_timeout(due.length));
+            return Err(self.error(ErrorKind::DeadlineExceeded).with_timeout(due.length()));
         }
         if state.response == Stage::Closed {
             drop(state);

@@ -109,7 +109,7 @@ where
                 Err((expiry, kind)) => {
                     step.set(Step::Done);
                     leg.abandon(Ending::Failed(kind));
-                    Err(leg.call.error(kind).with_timeout(expiry.length))
+                    Err(leg.call.error(kind).with_timeout(expiry.length()))
                 }
             },
             StepProjection::Deferred { work } => {

@@ -13,6 +13,7 @@ pub use forward::Forward;
 use send::Sending;
 
 use crate::call::{Call, Ending, Role};
+use crate::time::Moment;
 use crate::{Error, HttpService, Phase, RequestBody, ResponseBody, transport};
 
 /// What every layer's future resolves to.
@@ -129,7 +130,7 @@ impl Leg {
     }
 
     /// Fails a call whose time was up before it began.
-    pub fn reject_expired<F>(self, now: tokio::time::Instant) -> Forward<F> {
+    pub fn reject_expired<F>(self, now: Moment) -> Forward<F> {
         self.call.wait(Phase::Ready);
         self.call.expire_if_due(now);
         let error = self.call.ended_error();

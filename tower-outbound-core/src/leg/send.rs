@@ -6,11 +6,10 @@ use std::task::{Context, Poll, ready};
 
 use http::Request;
 use http::response::Parts;
-use tokio::time::Instant;
 
 use crate::call::{Call, Expiry};
 use crate::socket::Socket;
-use crate::time::Timer;
+use crate::time::{Moment, Timer};
 use crate::transport::{self, Checkout, Transport};
 use crate::{BoxError, Error, ErrorKind, HttpService, RequestBody, ResponseBody};
 
@@ -91,7 +90,7 @@ impl Sending {
     #[inline]
     pub(super) fn overdue(&self, call: &Call) -> Option<(Expiry, ErrorKind)> {
         let rules = call.rules().filter(|rules| rules.attempt.is_some())?;
-        call.next_cap(rules).filter(|(expiry, _)| expiry.at <= Instant::now())
+        call.next_cap(rules).filter(|(expiry, _)| expiry.at <= Moment::now())
     }
 
     /// Shows the response head to the socket that carried it.

@@ -9,13 +9,12 @@ use std::time::Duration;
 use http::Uri;
 use hyper_util::client::legacy::connect::Connection;
 use scoped_tls::scoped_thread_local;
-use tokio::time::Instant;
 
 use super::io::Watch;
 use super::{Socket, SocketEvent, SocketIo, SocketStatus};
 use crate::call::Call;
 use crate::sync::Mutex;
-use crate::time::{Timer, after};
+use crate::time::{Moment, Timer};
 use crate::{BoxError, CallReport, Delivery, Error, ErrorKind, Phase, Route};
 
 /// A dial can outlive its call, so it always has a cap of its own.
@@ -35,7 +34,7 @@ pub struct Dial {
 
 #[derive(Debug)]
 struct State {
-    began: Instant,
+    began: Moment,
     phase: Phase,
     timeout: Option<Duration>,
     dns: Option<Duration>,
@@ -115,7 +114,7 @@ impl Dial {
         let mut state = self.state.lock();
         let before = std::mem::replace(&mut state.phase, phase);
         if before == Phase::Queue {
-            state.began = Instant::now();
+            state.began = Moment::now();
         }
         drop(state);
         self.waiting_call().into_iter().for_each(|call| call.connecting(phase));
@@ -134,14 +133,14 @@ impl Dial {
     }
 
     /// When the dial must end. A call's wait for a socket is queueing, which has its own limits.
-    fn due(&self) -> Option<(Instant, Duration)> {
+    fn due(&self) -> Option<(Moment, Duration)> {
         let state = self.state.lock();
         let timeout = state.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let queueing = state.phase == Phase::Queue;
         if !queueing {
             self.socket.state.lock().set_status(SocketStatus::Dialling);
         }
-        (!queueing || self.call.is_none()).then(|| (after(state.began, timeout), timeout))
+        (!queueing || self.call.is_none()).then(|| (state.began + timeout, timeout))
     }
 
     /// Runs `connect` under the dial's cap, and wraps the connection that it makes.
@@ -152,11 +151,11 @@ impl Dial {
         let watch = Watch::new(self.socket.clone());
         let unfinished = Unfinished(self);
         if let Some(call) = &self.call {
-            if let Some(budget) = call.budget().filter(|budget| budget.head_by.at <= Instant::now())
+            if let Some(budget) = call.budget().filter(|budget| budget.head_by.at <= Moment::now())
             {
                 return Err(self
                     .error(ErrorKind::DeadlineExceeded)
-                    .with_timeout(budget.head_by.length)
+                    .with_timeout(budget.head_by.length())
                     .into());
             }
             call.connecting(Phase::Connect);

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::response::Parts;
-use tokio::time::Instant;
 
 use super::{Dial, Socket};
 use crate::Error;
 use crate::call::Call;
+use crate::time::Moment;
 
 /// The protocol of a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -101,13 +101,13 @@ pub trait SocketObserver: Send + Sync {
 /// Decides how long one socket may stay. Called with nothing locked.
 pub trait SocketKeeper: Send + Sync {
     /// The dial succeeded.
-    fn opened(&self, now: Instant);
+    fn opened(&self, now: Moment);
     /// `call` took the socket, which was unused until then.
     fn taken(&self, call: &Call);
     /// A response head arrived.
     fn answered(&self, head: &Parts);
     /// A call is done with the socket. Another may have it already.
-    fn released(&self, now: Instant);
+    fn released(&self, now: Moment);
     /// The socket failed a call in the way of one that died in the pool.
     fn proved_stale(&self, socket: &Socket);
     /// The socket closed, never opened, or was upgraded.

@@ -8,9 +8,9 @@ use std::task::{Context, Poll};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
-use tokio::time::Instant;
 
 use super::{CloseReason, Protocol, Socket, SocketStatus};
+use crate::time::Moment;
 use crate::transport;
 
 /// A connection made through one of our connector layers.
@@ -53,7 +53,7 @@ impl Watch {
     #[inline]
     fn note_blocked(&mut self, blocked: bool) -> io::Result<()> {
         if std::mem::replace(&mut self.blocked, blocked) != blocked {
-            self.socket.state.lock().blocked_since = blocked.then(Instant::now);
+            self.socket.state.lock().blocked_since = blocked.then(Moment::now);
             if !blocked && self.socket.is_retiring() {
                 self.socket.task.wake();
             }

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokio::time::Instant;
-
 use super::{CloseReason, Protocol, Socket, SocketStatus};
 use crate::call::Call;
+use crate::time::Moment;
 
 /// The state in which a call leaves its socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,13 +56,13 @@ impl Lease {
         Arc::ptr_eq(&self.socket, socket)
     }
 
-    pub(crate) fn end(mut self, parting: Parting, now: Option<Instant>) {
+    pub(crate) fn end(mut self, parting: Parting, now: Option<Moment>) {
         self.release(parting, now);
     }
 
-    fn release(&mut self, parting: Parting, now: Option<Instant>) {
+    fn release(&mut self, parting: Parting, now: Option<Moment>) {
         self.ended = true;
-        let (socket, now) = (&*self.socket, now.unwrap_or_else(Instant::now));
+        let (socket, now) = (&*self.socket, now.unwrap_or_else(Moment::now));
         let mut state = socket.state.lock();
         let (others, user) = (socket.leases.load(Relaxed) - 1, state.users.remove(self.key));
         socket.leases.store(others, Relaxed);

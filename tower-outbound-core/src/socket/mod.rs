@@ -17,7 +17,6 @@ use atomic_waker::AtomicWaker;
 use http::response::Parts;
 use http::{StatusCode, Uri, Version};
 use slab::Slab;
-use tokio::time::Instant;
 
 pub use connector::{Connector, ConnectorLayer, DialError};
 pub use dial::Dial;
@@ -31,7 +30,7 @@ pub use stages::{TimedResolver, TimedTcp};
 
 use crate::call::Call;
 use crate::sync::Mutex;
-use crate::time::nanos;
+use crate::time::{Moment, nanos};
 use crate::transport::{Checkout, Witness};
 
 /// How long a peer may leave the last bytes of an upload unread before its socket counts as idle.
@@ -44,7 +43,7 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Socket {
     /// The connector and the authority as written, which together name hyper-util's pool.
     pool: (u64, Uri),
-    created: Instant,
+    created: Moment,
     state: Mutex<State>,
     keepers: RwLock<Vec<Arc<dyn SocketKeeper>>>,
     /// Changed only under `state`, but read on every write to the socket.
@@ -69,14 +68,14 @@ struct State {
     foreign_use: bool,
     /// We have closed it, and it accepts no more writes.
     shut: bool,
-    opened: Option<Instant>,
-    idle_since: Instant,
+    opened: Option<Moment>,
+    idle_since: Moment,
     close_reason: Option<CloseReason>,
     checkout: Option<Checkout>,
     /// The calls that hold a lease.
     users: Slab<Call>,
     /// Since when a write has been waiting for the peer to read.
-    blocked_since: Option<Instant>,
+    blocked_since: Option<Moment>,
     observers: Vec<Arc<dyn SocketObserver>>,
 }
 
@@ -109,7 +108,7 @@ impl State {
 
 impl Socket {
     fn new(connector: u64, uri: Uri, tracked: bool) -> Arc<Self> {
-        let created = Instant::now();
+        let created = Moment::now();
         Arc::new(Self {
             pool: (connector, uri),
             created,
@@ -170,14 +169,14 @@ impl Socket {
     }
 
     /// When the dial completed.
-    pub fn opened(&self) -> Option<Instant> {
+    pub fn opened(&self) -> Option<Moment> {
         self.state.lock().opened
     }
 
     /// Since when it has been unused, if it is and could be closed now.
     ///
     /// For HTTP/1.1 that is when the server last sent, which is when its own idle clock began.
-    pub fn idle_since(&self) -> Option<Instant> {
+    pub fn idle_since(&self) -> Option<Moment> {
         let state = self.state.lock();
         let last_read = self.last_read.load(Relaxed);
         state.is_closable().then(|| match state.protocol {
@@ -274,7 +273,7 @@ impl Socket {
     }
 
     fn open(&self, http2: bool, dial: Duration, dns: Option<Duration>) {
-        let now = Instant::now();
+        let now = Moment::now();
         let mut state = self.state.lock();
         (state.opened, state.idle_since) = (Some(now), now);
         let status = match (state.tracked, self.leases.load(Relaxed)) {

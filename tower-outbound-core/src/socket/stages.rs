@@ -4,11 +4,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use http::Uri;
-use tokio::time::Instant;
 use tower_service::Service;
 
 use super::Dial;
 use crate::Phase;
+use crate::time::Moment;
 
 type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -45,7 +45,7 @@ impl<R: Service<N, Future: Send + 'static>, N> Service<N> for TimedResolver<R> {
         let lookup = self.0.call(name);
         Box::pin(async move {
             let Some(dial) = Dial::current() else { return lookup.await };
-            let (began, before) = (Instant::now(), dial.enter(Phase::Dns));
+            let (began, before) = (Moment::now(), dial.enter(Phase::Dns));
             let addresses = lookup.await?;
             dial.resolved(began.elapsed());
             dial.enter(before);

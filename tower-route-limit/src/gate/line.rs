@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Call, ExchangeEnd};
+use tower_outbound_core::internal::{Call, ExchangeEnd, Moment};
 
 use super::list::List;
 use super::occupancy::Occupancy;
@@ -73,7 +72,7 @@ impl Line {
         }
     }
 
-    pub(super) fn shed_at(&mut self, call: &Call) -> Option<Instant> {
+    pub(super) fn shed_at(&mut self, call: &Call) -> Option<Moment> {
         self.shedder.as_mut()?.give_up_at(call.budget()?.head_by)
     }
 

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Alarm, AlarmGuard, Call, ExchangeEnd, Mutex, set_alarm};
+use tower_outbound_core::internal::{
+    Alarm, AlarmGuard, Call, ExchangeEnd, Moment, Mutex, set_alarm,
+};
 
 pub(crate) use occupancy::Occupancy;
 pub(crate) use slots::{Entry, HOLDERS_INSPECTED, Inspection, Turn};
@@ -78,7 +79,7 @@ impl Gate {
         let (slots, nudge) = &mut *guard;
         let leftover = change(slots, &mut wakeups);
         if slots.has_unclaimed() && nudge.is_none() {
-            *nudge = set_alarm(Instant::now() + NUDGE_AFTER, self.clone());
+            *nudge = set_alarm(Moment::now() + NUDGE_AFTER, self.clone());
             // With no runtime to set a timer in, nobody may be left waiting on another.
             while nudge.is_none() && slots.has_unclaimed() {
                 slots.nudge(&mut wakeups);
@@ -91,7 +92,7 @@ impl Gate {
 }
 
 impl Alarm for Gate {
-    fn ring(self: Arc<Self>, _: Instant) {
+    fn ring(self: Arc<Self>, _: Moment) {
         self.0.lock().1 = None;
         self.change(Slots::nudge);
     }

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use slab::Slab;
-use tokio::time::Instant;
 use tower_outbound_core::ErrorKind;
-use tower_outbound_core::internal::{Call, ExchangeEnd, remove_and_shrink};
+use tower_outbound_core::internal::{Call, ExchangeEnd, Moment, remove_and_shrink};
 
 use super::line::Line;
 use super::list::{List, Node};
@@ -53,7 +52,7 @@ pub(crate) enum Entry {
 pub(crate) enum Turn {
     Granted,
     Waiting {
-        shed_at: Option<Instant>,
+        shed_at: Option<Moment>,
     },
     /// The call ended, and its record gave the ticket back.
     Withdrawn,
@@ -144,8 +143,8 @@ impl Slots {
             return Entry::Refused(ErrorKind::QueueFull);
         }
         if let (Some(shedder), Some(budget)) = (&mut line.shedder, call.budget()) {
-            let now = Instant::now();
-            shedder.saturated(now, budget.head_by.length);
+            let now = Moment::now();
+            shedder.saturated(now, budget.head_by.length());
             if line.shed_at(call).is_some_and(|at| at <= now) {
                 return Entry::Refused(ErrorKind::Shed);
             }

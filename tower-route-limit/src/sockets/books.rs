@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
-use tokio::time::Instant;
-use tower_outbound_core::internal::Socket;
+use tower_outbound_core::internal::{Moment, Socket};
 use tower_outbound_core::{CloseReason, Protocol};
 
 use super::Keeper;
@@ -33,7 +32,7 @@ pub(super) struct Books {
 pub(super) struct Waiter {
     pub(super) keeper: Arc<Keeper>,
     pub(super) queue: Arc<Queue>,
-    pub(super) since: Instant,
+    pub(super) since: Moment,
     pub(super) waker: Option<Waker>,
     /// The socket that is closing to make room for this dial.
     pub(super) victim: Option<Arc<Keeper>>,
@@ -58,7 +57,7 @@ pub(super) struct Candidate<'a> {
 
 impl Waiter {
     /// Whether this dial, whose queue has `share`, deserves the place of `other`.
-    pub(super) fn outranks(&self, share: usize, other: &Candidate<'_>, now: Instant) -> bool {
+    pub(super) fn outranks(&self, share: usize, other: &Candidate<'_>, now: Moment) -> bool {
         let same_queue = ptr::eq(&*self.queue, other.queue);
         if !same_queue && count(&self.queue) >= self.queue.limit() {
             false
@@ -111,7 +110,7 @@ impl Books {
     fn expects_http2(&self, queue: &Queue, dial: &Socket) -> bool {
         queue.speaks_http2.load(Relaxed)
             && self.of(queue).iter().map(|keeper| &keeper.socket).any(|other| {
-                let arriving = |opened: Instant| {
+                let arriving = |opened: Moment| {
                     other.status().1 == Protocol::Http2 && opened.elapsed() < SPARE_AFTER
                 };
                 other.shares_pool_with(dial)
@@ -179,7 +178,7 @@ impl Books {
 
     /// Closes the longest idle socket whose place the waiter at `index` deserves.
     pub(super) fn evict_for(&mut self, index: usize) {
-        let (waiter, now) = (&self.waiters[index], Instant::now());
+        let (waiter, now) = (&self.waiters[index], Moment::now());
         if !self.needs_victim(waiter) {
             return;
         }
@@ -193,7 +192,7 @@ impl Books {
                     let share = self.share(&queue);
                     (queue, share)
                 });
-                let idle = now.saturating_duration_since(since);
+                let idle = now - since;
                 let rank = (keeper.socket.is_retiring(), idle);
                 let other = Candidate { socket: &keeper.socket, idle, queue, share: *theirs };
                 if best.is_none_or(|(best, _)| rank > best)

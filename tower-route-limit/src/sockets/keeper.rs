@@ -5,9 +5,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::response::Parts;
-use tokio::time::Instant;
 use tower_outbound_core::internal::{
-    Alarm, AlarmGuard, Call, Mutex, Socket, SocketKeeper, after, set_alarm,
+    Alarm, AlarmGuard, Call, Moment, Mutex, Socket, SocketKeeper, set_alarm,
 };
 use tower_outbound_core::{CloseReason, Protocol};
 
@@ -25,7 +24,7 @@ struct State {
     /// The queue whose limit the socket counts against.
     queue: Arc<Queue>,
     idle_timeout: Duration,
-    too_old_at: Option<Instant>,
+    too_old_at: Option<Moment>,
     alarm: Option<AlarmGuard>,
     /// The alarm may have found the socket in use, so it is set anew when a call ends.
     rang: bool,
@@ -60,10 +59,10 @@ impl Keeper {
     }
 
     /// Retires the socket if it is too old or has been idle too long, else sets the next alarm.
-    fn check(&self, now: Instant) {
+    fn check(&self, now: Moment) {
         let idle_since = self.socket.idle_since();
         let mut state = self.state.lock();
-        let idle_at = after(idle_since.unwrap_or(now), state.idle_timeout);
+        let idle_at = idle_since.unwrap_or(now) + state.idle_timeout;
         let too_old = state.too_old_at.map(|at| (at, CloseReason::MaxAge));
         let (at, reason) = too_old.into_iter().fold((idle_at, CloseReason::Idle), Ord::min);
         state.rang = false;
@@ -80,20 +79,20 @@ impl Keeper {
 }
 
 impl Alarm for Keeper {
-    fn ring(self: Arc<Self>, now: Instant) {
+    fn ring(self: Arc<Self>, now: Moment) {
         self.check(now);
         self.state.lock().rang = true;
     }
 }
 
 impl SocketKeeper for Keeper {
-    fn opened(&self, now: Instant) {
+    fn opened(&self, now: Moment) {
         let http2 = self.socket.status().1 == Protocol::Http2;
         let mut state = self.state.lock();
         state.queue.speaks_http2.store(http2, Relaxed);
         // Sockets that were opened together should not all be replaced together.
         let jittered = |age: Duration| age - (age / 5).mul_f64(fastrand::f64());
-        state.too_old_at = state.queue.config.max_age.map(|age| after(now, jittered(age)));
+        state.too_old_at = state.queue.config.max_age.map(|age| now + jittered(age));
         drop(state);
         self.check(now);
     }
@@ -108,11 +107,11 @@ impl SocketKeeper for Keeper {
         let timeout = safe.min(state.queue.config.idle_timeout);
         if std::mem::replace(&mut state.idle_timeout, timeout) > timeout {
             drop(state);
-            self.check(Instant::now());
+            self.check(Moment::now());
         }
     }
 
-    fn released(&self, now: Instant) {
+    fn released(&self, now: Moment) {
         let state = self.state.lock();
         let rang = state.rang;
         let over_limit =

@@ -8,8 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Call, Handle, Mutex, Socket, SocketStatus};
+use tower_outbound_core::internal::{Call, Handle, Moment, Mutex, Socket, SocketStatus};
 use tower_outbound_core::{CloseReason, Protocol};
 
 use super::Keeper;
@@ -51,7 +50,7 @@ impl Ledger {
             if admitted {
                 books.insert(&queue, keeper.clone());
             } else {
-                let since = Instant::now();
+                let since = Moment::now();
                 books.waiters.push(Waiter {
                     keeper: keeper.clone(),
                     queue,
@@ -141,7 +140,7 @@ impl Ledger {
             queue: &queue,
             share: books.share(&queue),
         };
-        if waiter.outranks(books.share(&waiter.queue), &other, Instant::now())
+        if waiter.outranks(books.share(&waiter.queue), &other, Moment::now())
             && let Some(victim) =
                 books.of(&queue).iter().find(|it| ptr::eq(&***it, keeper)).cloned()
         {

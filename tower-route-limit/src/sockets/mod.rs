@@ -6,13 +6,11 @@ mod keeper;
 mod ledger;
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use tokio::time::Instant;
-use tower_outbound_core::internal::{Admission, Dial, DialHook, Expiry};
+use tower_outbound_core::internal::{Admission, Dial, DialHook, Expiry, Moment, Timer};
 use tower_outbound_core::{Error, ErrorKind, Phase};
 
 use keeper::Keeper;
@@ -41,7 +39,7 @@ fn timeout_of(dial: &Dial, queue: &Queue) -> Option<Expiry> {
     let call = dial.call()?;
     let length = queue.patience(call)?;
     let waited = call.report().spent(Phase::Queue).unwrap_or_default();
-    Some(Expiry { length, ..Expiry::new(Instant::now(), length.saturating_sub(waited)) })
+    Some(Expiry::ending(Moment::now() + length.saturating_sub(waited), length))
 }
 
 async fn wait_for_place(
@@ -53,10 +51,10 @@ async fn wait_for_place(
     let resume_with = dial.enter(Phase::Queue);
     let mut interval = books::HANDOVER;
     let next_review = |interval| {
-        let at = Instant::now() + interval;
+        let at = Moment::now() + interval;
         timeout.map_or(at, |timeout| timeout.at.min(at))
     };
-    let mut sleep = pin!(tokio::time::sleep_until(next_review(interval)));
+    let (mut timer, mut review_at) = (Timer::default(), next_review(interval));
     poll_fn(|cx| {
         loop {
             // Dialling for nobody would take a place that a live call needs.
@@ -69,16 +67,16 @@ async fn wait_for_place(
                 dial.enter(resume_with);
                 return Poll::Ready(Ok(()));
             }
-            ready!(sleep.as_mut().poll(cx));
-            if let Some(timeout) = timeout.filter(|timeout| timeout.at <= sleep.deadline()) {
+            ready!(timer.poll_until(review_at, cx));
+            if let Some(timeout) = timeout.filter(|timeout| timeout.at <= review_at) {
                 let note =
                     format!("no free socket, {} of {} open", queue.usage().sockets, queue.limit());
-                let error = dial.error(ErrorKind::QueueTimeout).with_timeout(timeout.length);
+                let error = dial.error(ErrorKind::QueueTimeout).with_timeout(timeout.length());
                 return Poll::Ready(Err(error.with_note(note)));
             }
             keeper.ledger.review(&keeper);
             interval = (interval * 2).min(MAX_REVIEW_INTERVAL);
-            sleep.as_mut().reset(next_review(interval));
+            review_at = next_review(interval);
         }
     })
     .await
