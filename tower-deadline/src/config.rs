@@ -53,25 +53,27 @@ impl Plan {
         now: Moment,
         own: Option<&Timeout>,
         ceiling: Option<Expiry>,
-        outer: Option<&Budget>,
-        grpc: bool,
+        outer: Option<Budget>,
     ) -> Budget {
         let head_only = own.map_or(self.rules.head_only, |own| own.head_only);
         let due = Expiry::new(now, own.and_then(|own| own.length).unwrap_or(self.length));
         let ceiling = Expiry::earliest(ceiling, outer.and_then(|outer| outer.end_by));
         let head_ceiling = Expiry::earliest(ceiling, outer.map(|outer| outer.head_by));
-        let rules = match own {
-            Some(own) if own.idle.is_some() || head_only != self.rules.head_only => {
-                let idle = own.idle.or(self.rules.idle);
-                Some(Arc::new(Rules { idle, head_only, ..Rules::clone(&self.rules) }))
-            }
-            _ if self.always_needs_rules || grpc => Some(self.rules.clone()),
-            _ => outer.and_then(|outer| outer.rules.clone()),
-        };
         Budget {
             head_by: head_ceiling.map_or(due, |ceiling| ceiling.min(due)),
             end_by: Expiry::earliest(ceiling, (!head_only).then_some(due)),
-            rules,
+        }
+    }
+
+    /// `None` leaves a call with the rules that it inherits.
+    #[inline]
+    pub(crate) fn rules(&self, own: Option<&Timeout>, grpc: bool) -> Option<Arc<Rules>> {
+        match own {
+            Some(own) if own.idle.is_some() || own.head_only != self.rules.head_only => {
+                let (idle, head_only) = (own.idle.or(self.rules.idle), own.head_only);
+                Some(Arc::new(Rules { idle, head_only, ..Rules::clone(&self.rules) }))
+            }
+            _ => (self.always_needs_rules || grpc).then(|| self.rules.clone()),
         }
     }
 }

@@ -4,12 +4,8 @@ use std::time::Duration;
 
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
-use tower_outbound_core::internal::{Expiry, Moment};
+use tower_outbound_core::internal::{Expiry, Moment, deadline_in_scope, with_deadline};
 use tower_outbound_core::{RequestBody, ResponseBody};
-
-tokio::task_local! {
-    static INHERITED: Deadline;
-}
 
 /// A point in time that no call may outlast, whatever its own timeout says.
 ///
@@ -46,7 +42,7 @@ impl Deadline {
     /// The deadline of the surrounding scope. A spawned task has none until it is given one.
     #[inline]
     pub fn current() -> Option<Self> {
-        INHERITED.try_with(|deadline| *deadline).ok()
+        deadline_in_scope().map(Self)
     }
 
     /// When the head is due of the call that `body` belongs to, for a layer below the deadline layer.
@@ -81,7 +77,7 @@ impl Deadline {
     }
 
     pub(crate) fn enter<T>(self, work: impl FnOnce() -> T) -> T {
-        INHERITED.sync_scope(self.within_current(), work)
+        with_deadline(self.within_current().0, work)
     }
 
     pub(crate) fn expiry(self, now: Moment) -> Expiry {

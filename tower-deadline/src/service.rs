@@ -4,8 +4,12 @@ use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tower_outbound_core::internal::{Call, Expiry, Forward, Leg, Moment, PerRoute, Role};
-use tower_outbound_core::{BoxError, Error, ErrorKind, HttpBody, HttpService, ResponseBody};
+use tower_outbound_core::internal::{
+    Answer, Call, Expiry, Forward, Leg, Moment, Next, PerRoute, Role, Sites, call_of,
+};
+use tower_outbound_core::{
+    BoxError, Error, ErrorKind, HttpBody, HttpService, RequestBody, ResponseBody,
+};
 use tower_service::Service;
 
 use crate::config::Plan;
@@ -16,33 +20,31 @@ use crate::{Deadline, Timeout, header};
 /// It is always ready: the clock starts in `call`, and covers the inner service's readiness.
 #[derive(Clone, Debug)]
 pub struct DeadlineService<S> {
-    inner: S,
-    plans: Arc<PerRoute<Plan>>,
-    has_connector: bool,
+    inner: Next<S>,
+    shared: Arc<Shared>,
 }
 
-impl<S> DeadlineService<S> {
+#[derive(Debug)]
+struct Shared {
+    plans: PerRoute<Plan>,
+    has_connector: bool,
+    sites: Sites,
+}
+
+impl<S: HttpService> DeadlineService<S> {
     tower_outbound_core::always_ready!();
 
     pub(crate) fn new(inner: S, plans: PerRoute<Plan>, has_connector: bool) -> Self {
-        Self { inner, plans: Arc::new(plans), has_connector }
+        Self {
+            inner: Next::new::<Self>(Role::Deadline, inner),
+            shared: Arc::new(Shared { plans, has_connector, sites: Sites::default() }),
+        }
     }
 }
 
-impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
-    type Response = Response<ResponseBody>;
-    type Error = Error;
-    type Future = ResponseFuture<S::Future>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        Poll::Ready(Ok(()))
-    }
-
-    #[inline]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let mut request = Call::carrier(request);
-        let leg = Leg::join(&mut request, Role::Deadline);
-        let call = leg.call();
+impl Shared {
+    /// Gives `call` its budget. Returns the time if that has already run out.
+    fn enforce(&self, call: &mut Call, request: &Request<RequestBody>) -> Option<Moment> {
         if self.has_connector {
             call.expect_sockets();
         }
@@ -56,14 +58,31 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
                 header::read_grpc(request.headers()).map(|length| Expiry::new(now, length));
             ceiling = Expiry::earliest(ceiling, theirs);
         }
-        let plan = self.plans.get(call.route());
-        let budget =
-            plan.budget(now, extensions.get::<Timeout>(), ceiling, call.budget(), call.is_grpc());
-        let expired = budget.head_by.at <= now;
-        call.enforce(budget);
-        let forward =
-            if expired { leg.reject_expired(now) } else { leg.forward(&mut self.inner, request) };
-        ResponseFuture { forward, polled: false }
+        let (plan, own) = (self.plans.get(call.route()), extensions.get::<Timeout>());
+        let budget = plan.budget(now, own, ceiling, call.inherited_budget());
+        call.enforce(budget, plan.rules(own, call.is_grpc()));
+        (budget.head_by.at <= now).then_some(now)
+    }
+}
+
+impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
+    type Response = Response<ResponseBody>;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline(always)]
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let mut request = Call::carrier(request);
+        let mut leg = Leg::join(&mut request, Role::Deadline, &self.shared.sites);
+        let forward = match self.shared.enforce(leg.call_mut(), &request) {
+            None => leg.forward(&mut self.inner, request),
+            Some(now) => leg.reject_expired(request, now),
+        };
+        ResponseFuture { forward }
     }
 }
 
@@ -74,7 +93,6 @@ pin_project! {
     pub struct ResponseFuture<F> {
         #[pin]
         forward: Forward<F>,
-        polled: bool,
     }
 }
 
@@ -86,30 +104,29 @@ where
 {
     type Output = Result<Response<ResponseBody>, Error>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        // The first poll may be in a scope that `call` was not in, as it is behind a `Buffer`.
-        if !std::mem::replace(this.polled, true)
-            && let Some(deadline) = Deadline::current()
-            && let Some(budget) = this.forward.call().budget()
-            && budget.end_by.is_none_or(|known| deadline.instant() < known.at.into())
-        {
-            this.forward.call().tighten(deadline.expiry(Moment::now()));
+        let mut forward = self.project().forward;
+        let mut polled = forward.as_mut().poll_answer(cx);
+        if let Poll::Ready(answer) = &mut polled {
+            if answer.is_err() || call_of(answer).is_over() {
+                prefer_expiry(answer);
+            }
+            forward.conclude(answer);
         }
-        let Poll::Ready(mut answer) = this.forward.as_mut().poll_answer(cx) else {
-            this.forward.call().wake_on_expiry(cx.waker());
-            return Poll::Pending;
-        };
-        // A peer that was told the deadline gives up at the same moment. Whichever timer wins, the
-        // caller sees ours.
-        let call = this.forward.call();
-        if answer.as_ref().is_err_and(|error| error.kind() != ErrorKind::DeadlineExceeded) {
-            call.expire_if_due(Moment::now());
-        }
-        if call.is_over() {
-            answer = Err(call.ended_error());
-        }
-        Poll::Ready(this.forward.conclude(answer))
+        polled
+    }
+}
+
+/// A peer that was told the deadline gives up at the same moment. Whichever timer wins, the caller
+/// sees ours.
+#[cold]
+fn prefer_expiry(answer: &mut Answer) {
+    let call = call_of(answer).clone();
+    if answer.as_ref().is_err_and(|error| error.kind() != ErrorKind::DeadlineExceeded) {
+        call.expire_if_due(Moment::now());
+    }
+    if call.is_over() {
+        *answer = Err(call.ended_error().with_call(Some(call)));
     }
 }

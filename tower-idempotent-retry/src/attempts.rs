@@ -4,112 +4,77 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, Request};
-use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Handle, Leg, Moment};
+use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Leg, Moment};
 use tower_outbound_core::{HttpService, RequestBody, ResponseBody, StopReason};
 
 use crate::classify::{Context, retry_reason};
 use crate::decide::{Next, Situation, Tally, decide};
 use crate::eligibility::Eligibility;
+use crate::first::{First, buffers_response};
 use crate::pushback::Pushback;
 use crate::replay::Replay;
 use crate::routes::RetryRoute;
 use crate::service::Shared;
 
 pub(crate) struct Attempts<S> {
-    pub(crate) route: Arc<Handle<RetryRoute>>,
+    pub(crate) route: Arc<RetryRoute>,
     pub(crate) eligibility: Eligibility,
     /// `None` if the request will never be sent again.
     pub(crate) replay: Option<Replay>,
     tally: Tally,
-    /// The verdict on the first answer, so that a user's classifier is asked only once.
-    reason: Option<&'static str>,
     /// From an answer that lost a race, and still binds the next attempt.
     pub(crate) pushback: Pushback,
     shared: Arc<Shared<S>>,
 }
 
 impl<S: HttpService> Attempts<S> {
-    #[inline]
-    pub(crate) fn new(
-        call: &Call,
-        request: &mut Request<RequestBody>,
-        route: Arc<Handle<RetryRoute>>,
-        shared: Arc<Shared<S>>,
-    ) -> Self {
-        call.set_retrying();
-        route.account.deposit();
-        let config = &route.config;
-        let mut eligibility = Eligibility::of(request, call.is_grpc(), config);
-        if config.generate_keys {
-            eligibility = eligibility.with_generated_key(request, config);
-        }
-        let once = config.attempts == 1
-            || eligibility == Eligibility::Forbidden
-            || (config.strict && !eligibility.is_eligible());
-        let replay = (!once).then(|| Replay::of(request, config.replay_buffer));
+    pub(crate) fn new(first: First, call: &Call, shared: Arc<Shared<S>>) -> Self {
         Self {
-            route,
-            eligibility,
-            replay,
+            route: first.route.unwrap_or_else(|| shared.routes.get(call.route())),
+            eligibility: first.eligibility,
+            replay: first.replay,
             tally: Tally::default(),
-            reason: None,
             pushback: Pushback::None,
             shared,
         }
     }
 
-    /// The first attempt shares the call's record, unless it could expire or lose a race alone.
-    #[inline]
-    pub(crate) fn need_own_records(&self, call: &Call) -> bool {
-        self.hedge().is_some() || call.rules().is_some_and(|rules| rules.attempt.is_some())
-    }
-
-    /// Whether another attempt might follow the first.
-    #[inline]
-    pub(crate) fn may_follow(&mut self, call: &Call, answer: &Answer) -> bool {
-        self.reason = self.retry_reason(call, answer);
-        self.reason.is_some() || self.buffers_response(call)
-    }
-
-    #[inline]
     pub(crate) fn retry_reason(&self, call: &Call, answer: &Answer) -> Option<&'static str> {
         let is_retry = self.tally.retries + self.tally.free_resends > 0;
         let context = Context { grpc: call.is_grpc(), eligibility: self.eligibility, is_retry };
         retry_reason(answer, context, &self.route.config)
     }
 
-    #[inline]
-    fn buffers_response(&self, call: &Call) -> bool {
-        self.route.config.response_buffer > 0 && self.eligibility.is_eligible() && !call.is_grpc()
-            // A stream has no deadline after its head, so nothing would end the wait for it.
-            && call.budget().is_none_or(|budget| budget.covers_body())
-    }
-
     pub(crate) async fn begin_with(mut self, call: Call, first: Forward<S::Future>) -> Answer {
-        let answer;
-        (answer, self.reason) = self.race(&call, first).await;
-        self.continue_after(call, answer).await
+        let (answer, reason) = self.race(&call, first).await;
+        self.continue_after(call, answer, reason).await
     }
 
-    pub(crate) async fn continue_after(mut self, call: Call, mut answer: Answer) -> Answer {
+    /// `reason` is the verdict on `answer`, so that a user's classifier is asked only once.
+    pub(crate) async fn continue_after(
+        mut self,
+        call: Call,
+        mut answer: Answer,
+        mut reason: Option<&'static str>,
+    ) -> Answer {
         loop {
-            if let (Ok(response), None, true) =
-                (&mut answer, self.reason, self.buffers_response(&call))
+            if let (Ok(response), None) = (&mut answer, reason)
+                && buffers_response(&call, self.eligibility, &self.route.config)
                 && let Fill::Failed(error) =
                     response.body_mut().fill(self.route.config.response_buffer).await
             {
                 answer = Err(error);
-                self.reason = self.retry_reason(&call, &answer);
+                reason = self.retry_reason(&call, &answer);
             }
-            let Some(reason) = self.reason else { return answer };
-            let (wait, mut request) = match self.plan(&call, &answer) {
+            let Some(why) = reason else { return answer };
+            let (wait, request) = match self.plan(&call, &answer) {
                 Ok(plan) => plan,
                 Err(stop) => {
                     call.stop_retrying(stop);
                     return answer;
                 }
             };
-            call.emit(CallEvent::Retry { reason, backoff: wait });
+            call.emit(CallEvent::Retry { reason: why, backoff: wait });
             let resume_at = Moment::now() + wait;
             if let Ok(response) = answer {
                 self.drain(&call, response.into_body(), wait).await;
@@ -118,9 +83,9 @@ impl<S: HttpService> Attempts<S> {
             if !wait.is_zero() {
                 tokio::time::sleep_until(resume_at.into()).await;
             }
-            let attempt = self.send(Leg::attempt(&call, &mut request), &call, request);
+            let attempt = self.send(Leg::attempt(&call, &request), &call, request);
             answer = attempt.await;
-            self.reason = self.retry_reason(&call, &answer);
+            reason = self.retry_reason(&call, &answer);
         }
     }
 
@@ -187,7 +152,7 @@ impl<S: HttpService> Attempts<S> {
                 .headers_mut()
                 .try_insert("grpc-previous-rpc-attempts", HeaderValue::from(previous));
         }
-        leg.forward(&mut self.shared.spare.get(), request)
+        leg.send(&mut self.shared.spare.get(), request)
     }
 
     pub(crate) fn count_hedge(&mut self) {

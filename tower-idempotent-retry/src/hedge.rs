@@ -72,6 +72,10 @@ impl Hedge {
     pub fn keyed(self, keyed: bool) -> Self {
         Self { keyed, ..self }
     }
+
+    pub(crate) fn allows(self, eligibility: Eligibility) -> bool {
+        eligibility == Eligibility::Idempotent || (eligibility == Eligibility::Keyed && self.keyed)
+    }
 }
 
 /// How long a route's recent calls waited for their head.
@@ -81,20 +85,14 @@ pub(crate) struct Timing(Mutex<RecentLatency<1024>>);
 type Judged = (Answer, Option<&'static str>);
 
 impl<S: HttpService> Attempts<S> {
-    #[inline]
-    pub(crate) fn hedge(&self) -> Option<Hedge> {
-        let hedge = self.route.config.hedge.filter(|_| self.replay.is_some())?;
-        let allowed = self.eligibility == Eligibility::Idempotent
-            || (self.eligibility == Eligibility::Keyed && hedge.keyed);
-        allowed.then_some(hedge)
-    }
-
     /// Runs the first attempt, and a hedge if it is slow. Returns the answer and the reason, if it
     /// gives one, to retry.
     pub(crate) async fn race(&mut self, call: &Call, first: Forward<S::Future>) -> Judged {
         let began = Moment::now();
-        let queued = first.call().report().delivery() == Delivery::NeverSent;
-        let policy = self.hedge().map(|hedge| hedge.delay);
+        let first_call = first.call().clone();
+        let queued = first_call.report().delivery() == Delivery::NeverSent;
+        let allowed = |hedge: &Hedge| self.replay.is_some() && hedge.allows(self.eligibility);
+        let policy = self.route.config.hedge.filter(allowed).map(|hedge| hedge.delay);
         let delay = match policy {
             // A call that had to queue shows that its route has no capacity to spare.
             _ if queued => None,
@@ -113,7 +111,7 @@ impl<S: HttpService> Attempts<S> {
         };
         let judged = match early {
             Some(answer) => self.judge(call, answer),
-            None => match self.start_hedge(call, first.call()) {
+            None => match self.start_hedge(call, &first_call) {
                 Some(second) => self.first_good(call, first, pin!(second)).await,
                 None => {
                     let answer = first.await;
@@ -138,8 +136,8 @@ impl<S: HttpService> Attempts<S> {
         if !has_time || first.report().phase() == Phase::Queue || !self.route.account.withdraw() {
             return None;
         }
-        let mut request = replay.request()?;
-        let hedge = self.send(Leg::hedge(call, &mut request), call, request);
+        let request = replay.request()?;
+        let hedge = self.send(Leg::hedge(call, &request), call, request);
         // The limit, or an inner service that is not ready, has turned it away.
         if hedge.call().report().delivery() == Delivery::NeverSent {
             self.route.account.refund();

@@ -7,6 +7,7 @@ mod classify;
 mod config;
 mod decide;
 mod eligibility;
+mod first;
 mod hedge;
 mod layer;
 mod pushback;

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use http::Request;
-use tower_outbound_core::RequestBody;
-use tower_outbound_core::internal::{Call, Handle, PerRoute, RouteBy, RouteState, RouteTable};
+use tower_outbound_core::internal::{
+    Call, Found, PerRoute, RouteBy, RouteState, RouteTable, Sites,
+};
+use tower_outbound_core::{RequestBody, Route};
 
 use crate::budget::Account;
 use crate::config::Config;
@@ -15,6 +17,7 @@ pub(crate) struct Routes {
     configs: PerRoute<Arc<Config>>,
     route_by: RouteBy,
     table: RouteTable<RetryRoute>,
+    pub(crate) sites: Sites,
 }
 
 pub(crate) struct RetryRoute {
@@ -29,22 +32,33 @@ impl Routes {
             configs: configs.map(|config| Arc::new(config.clone())),
             route_by,
             table: RouteTable::default(),
+            sites: Sites::default(),
         }
     }
 
     #[inline]
-    pub(crate) fn route_for(
+    pub(crate) fn route_for<'a>(
         &self,
-        call: &Call,
+        call: &'a Call,
         request: &Request<RequestBody>,
-    ) -> Arc<Handle<RetryRoute>> {
-        let custom = self.route_by.custom(request);
-        let route = custom.as_ref().unwrap_or(call.route());
-        let make = || {
+    ) -> Found<'a, RetryRoute> {
+        match self.route_by.custom(request) {
+            None => self.of_origin(call),
+            Some(route) => Found::Own(self.get(&route)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn of_origin<'a>(&self, call: &'a Call) -> Found<'a, RetryRoute> {
+        let find = || self.get(call.route());
+        Found::new(call.site().retry(&self.table, find), find)
+    }
+
+    pub(crate) fn get(&self, route: &Route) -> Arc<RetryRoute> {
+        self.table.get_or_insert(route, || {
             let config = self.configs.get(route).clone();
             RetryRoute { account: Account::new(config.budget), timing: Timing::default(), config }
-        };
-        self.table.handle(route, || self.table.get_or_insert(route, make))
+        })
     }
 }
 

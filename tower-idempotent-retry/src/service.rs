@@ -1,14 +1,16 @@
+use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tower_outbound_core::internal::{Call, Forward, Leg, Role, Spare};
-use tower_outbound_core::{Error, HttpBody, HttpService, ResponseBody};
+use tower_outbound_core::internal::{Answer, Call, Forward, Leg, Next, Role, Spare};
+use tower_outbound_core::{Error, HttpBody, HttpService, RequestBody, ResponseBody};
 use tower_service::Service;
 
 use crate::attempts::Attempts;
+use crate::first::{First, Sequel};
 use crate::routes::Routes;
 
 /// The service made by [`IdempotentRetryLayer`](crate::IdempotentRetryLayer).
@@ -16,13 +18,13 @@ use crate::routes::Routes;
 /// It is always ready: each attempt makes the inner service ready for itself.
 #[derive(Clone, Debug)]
 pub struct IdempotentRetry<S> {
-    inner: S,
+    inner: Next<S>,
     shared: Arc<Shared<S>>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Shared<S> {
-    routes: Arc<Routes>,
+    pub(crate) routes: Arc<Routes>,
     pub(crate) spare: Spare<S>,
 }
 
@@ -30,7 +32,22 @@ impl<S: HttpService> IdempotentRetry<S> {
     tower_outbound_core::always_ready!();
 
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
-        Self { shared: Arc::new(Shared { routes, spare: Spare::new(&inner) }), inner }
+        let shared = Arc::new(Shared { routes, spare: Spare::new(&inner) });
+        Self { inner: Next::new::<Self>(Role::Retry, inner), shared }
+    }
+
+    #[inline(never)]
+    fn begin_in_own_record(
+        &mut self,
+        leg: Leg,
+        first: First,
+        request: Request<RequestBody>,
+    ) -> Forward<S::Future> {
+        leg.defer(request, |leg, request| {
+            let call = leg.into_call();
+            let attempt = Leg::attempt(&call, &request).send(self.inner.service(), request);
+            Attempts::new(first, &call, self.shared.clone()).begin_with(call, attempt)
+        })
     }
 }
 
@@ -43,18 +60,17 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut request = Call::carrier(request);
-        let leg = Leg::join(&mut request, Role::Retry);
-        let route = self.shared.routes.route_for(leg.call(), &request);
-        let attempts = Attempts::new(leg.call(), &mut request, route, self.shared.clone());
-        if attempts.need_own_records(leg.call()) {
-            let first = Leg::attempt(leg.call(), &mut request).forward(&mut self.inner, request);
-            let work = attempts.begin_with(leg.call().clone(), first);
-            return ResponseFuture { forward: leg.defer(work), attempts: None };
+        let leg = Leg::join(&mut request, Role::Retry, &self.shared.routes.sites);
+        let first = First::prepare(&self.shared.routes, leg.call(), &mut request);
+        if first.needs_own_record {
+            let forward = self.begin_in_own_record(leg, first, request);
+            return ResponseFuture { forward, first: None };
         }
-        ResponseFuture { forward: leg.forward(&mut self.inner, request), attempts: Some(attempts) }
+        let first = Some((first, self.shared.clone()));
+        ResponseFuture { forward: leg.forward(&mut self.inner, request), first }
     }
 }
 
@@ -64,31 +80,51 @@ pin_project! {
     pub struct ResponseFuture<S: HttpService> {
         #[pin]
         forward: Forward<S::Future>,
-        // Held while the first attempt runs, which for nearly every call is the only one.
-        attempts: Option<Attempts<S>>,
+        first: Option<(First, Arc<Shared<S>>)>,
+    }
+}
+
+impl<S: HttpService> ResponseFuture<S> {
+    #[cold]
+    fn carry_on(
+        mut self: Pin<&mut Self>,
+        polled: &mut Poll<Answer>,
+        reason: Option<&'static str>,
+        cx: &mut Context<'_>,
+    ) {
+        let mut this = self.as_mut().project();
+        if let (Poll::Ready(answer), Some((first, shared))) =
+            (mem::replace(polled, Poll::Pending), this.first.take())
+        {
+            this.forward.as_mut().defer(answer, |call, answer| {
+                Attempts::new(first, &call, shared).continue_after(call, answer, reason)
+            });
+            *polled = this.forward.poll_answer(cx);
+        }
     }
 }
 
 impl<S: HttpService> Future for ResponseFuture<S> {
     type Output = Result<Response<ResponseBody>, Error>;
 
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        loop {
-            let answer = ready!(this.forward.as_mut().poll_answer(cx));
-            let call = this.forward.call();
-            match this.attempts.take_if(|attempts| attempts.may_follow(call, &answer)) {
-                Some(attempts) => {
-                    let work = attempts.continue_after(call.clone(), answer);
-                    this.forward.as_mut().defer(work);
-                }
-                None => {
-                    *this.attempts = None;
-                    return Poll::Ready(this.forward.conclude(answer));
-                }
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.as_mut().project();
+        let mut polled = this.forward.as_mut().poll_answer(cx);
+        if let (Poll::Ready(answer), Some((first, shared))) = (&polled, &*this.first) {
+            if first.has_classifier {
+                this.forward.hold(answer);
+            }
+            match first.sequel(&shared.routes, answer) {
+                Sequel::None => *this.first = None,
+                Sequel::Buffer => self.as_mut().carry_on(&mut polled, None, cx),
+                Sequel::Retry(reason) => self.as_mut().carry_on(&mut polled, Some(reason), cx),
             }
         }
+        if let Poll::Ready(answer) = &mut polled {
+            self.project().forward.conclude(answer);
+        }
+        polled
     }
 }
 

@@ -1,8 +1,6 @@
-//! Timers that ring without anybody polling, and cost almost nothing when cancelled early.
+//! Timers that ring without anybody polling.
 //!
-//! Nearly every call ends long before its deadline. An alarm therefore starts in an unordered
-//! slab, and is sorted only if it is still there when the watcher task next wakes. Each thread
-//! has its own list and task, and the task ends a second after its last alarm.
+//! Each thread has one list of them and one task, which ends a second after its last alarm.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,7 +10,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use slab::Slab;
 use tokio::runtime::{Handle, Id};
 use tokio::time::Sleep;
 
@@ -34,12 +31,12 @@ type Target = Arc<dyn Alarm>;
 type List = Arc<Mutex<Alarms>>;
 
 struct Alarms {
-    young: Slab<(Moment, Target)>,
-    sorted: BTreeMap<(Moment, u64, usize), Target>,
-    /// Counts the sweeps; an alarm set in an earlier epoch has moved to `sorted`.
-    epoch: u64,
-    next_sweep: Moment,
-    set_since_sweep: bool,
+    /// By time, and then by the order in which they were set.
+    pending: BTreeMap<(Moment, u64), Target>,
+    count: u64,
+    /// The count when the watcher last woke.
+    seen: u64,
+    wakes_at: Moment,
     watcher: Option<Waker>,
     closed: bool,
 }
@@ -73,56 +70,50 @@ fn insert(list: List, at: Moment, target: Target) -> Result<AlarmGuard, Target> 
     if alarms.closed {
         return Err(target);
     }
-    let key = alarms.young.insert((at, target));
-    let epoch = alarms.epoch;
-    alarms.set_since_sweep = true;
-    let watcher = alarms.sweep_by(at);
+    alarms.count += 1;
+    let key = (at, alarms.count);
+    alarms.pending.insert(key, target);
+    let watcher = alarms.wake_by(at);
     drop(alarms);
     watcher.into_iter().for_each(Waker::wake);
-    Ok(AlarmGuard { list, at, epoch, key })
+    Ok(AlarmGuard { list, key })
 }
 
 #[cold]
 fn start_watcher(runtime: &Handle) -> List {
-    let next_sweep = Moment::now() + LINGER;
+    let wakes_at = Moment::now() + LINGER;
     let list = Arc::new(Mutex::new(Alarms {
-        young: Slab::new(),
-        sorted: BTreeMap::new(),
-        epoch: 0,
-        next_sweep,
-        set_since_sweep: true,
+        pending: BTreeMap::new(),
+        count: 0,
+        seen: 0,
+        wakes_at,
         watcher: None,
         closed: false,
     }));
     // Made here so that a runtime without timers panics in the caller, not unseen in the task.
-    let sleep = Box::pin(tokio::time::sleep_until(next_sweep.into()));
+    let sleep = Box::pin(tokio::time::sleep_until(wakes_at.into()));
     runtime.spawn(Watcher { list: list.clone(), sleep });
     list
 }
 
 impl Alarms {
-    /// Brings the next sweep forward to `at`. Returns the watcher if it must be told.
-    #[inline]
-    fn sweep_by(&mut self, at: Moment) -> Option<Waker> {
-        if at >= self.next_sweep {
+    /// Brings the watcher's next look forward to `at`. Returns its waker if it must be told.
+    fn wake_by(&mut self, at: Moment) -> Option<Waker> {
+        if at >= self.wakes_at {
             return None;
         }
-        self.next_sweep = at;
+        self.wakes_at = at;
         self.watcher.take()
     }
 
-    fn sweep(&mut self, now: Moment) -> Vec<Target> {
-        for (key, (at, target)) in std::mem::take(&mut self.young) {
-            self.sorted.insert((at, self.epoch, key), target);
-        }
-        self.epoch += 1;
+    fn take_due(&mut self, now: Moment) -> Vec<Target> {
         let mut due = Vec::new();
-        while let Some(first) = self.sorted.first_entry().filter(|first| first.key().0 <= now) {
+        while let Some(first) = self.pending.first_entry().filter(|first| first.key().0 <= now) {
             due.push(first.remove());
         }
-        let was_used = std::mem::take(&mut self.set_since_sweep);
-        self.closed = self.sorted.is_empty() && !was_used && due.is_empty();
-        self.next_sweep = self.sorted.first_key_value().map_or(now + LINGER, |(key, _)| key.0);
+        let was_used = std::mem::replace(&mut self.seen, self.count) != self.count;
+        self.closed = self.pending.is_empty() && !was_used && due.is_empty();
+        self.wakes_at = self.pending.first_key_value().map_or(now + LINGER, |(key, _)| key.0);
         due
     }
 }
@@ -139,16 +130,19 @@ impl Future for Watcher {
         loop {
             let now = Moment::now();
             let mut alarms = self.list.lock();
-            let due = if now >= alarms.next_sweep { alarms.sweep(now) } else { Vec::new() };
+            let due = if now >= alarms.wakes_at { alarms.take_due(now) } else { Vec::new() };
             if alarms.closed {
                 return Poll::Ready(());
             }
             alarms.watcher = Some(cx.waker().clone());
-            let next_sweep = alarms.next_sweep;
             drop(alarms);
             due.into_iter().for_each(|target| target.ring(now));
-            self.sleep.as_mut().reset(next_sweep.into());
-            ready!(self.sleep.as_mut().poll(cx));
+            // Read after the ringing, which may have set alarms that are due already.
+            let wakes_at = self.list.lock().wakes_at;
+            if wakes_at > now {
+                self.sleep.as_mut().reset(wakes_at.into());
+                ready!(self.sleep.as_mut().poll(cx));
+            }
         }
     }
 }
@@ -158,42 +152,37 @@ impl Drop for Watcher {
         let mut alarms = self.list.lock();
         alarms.closed = true;
         alarms.watcher = None;
-        let young = std::mem::take(&mut alarms.young);
-        let sorted = std::mem::take(&mut alarms.sorted);
+        let pending = std::mem::take(&mut alarms.pending);
         drop(alarms);
-        let young = young.into_iter().map(|(_, (_, target))| target);
-        young.chain(sorted.into_values()).for_each(|target| target.orphaned());
+        pending.into_values().for_each(|target| target.orphaned());
     }
 }
 
 /// Cancels its alarm when dropped.
 pub struct AlarmGuard {
     list: List,
-    at: Moment,
-    epoch: u64,
-    key: usize,
+    key: (Moment, u64),
 }
 
 impl AlarmGuard {
     /// When it rings.
+    #[inline]
     pub fn at(&self) -> Moment {
-        self.at
+        self.key.0
+    }
+
+    /// Sets another alarm on the runtime of this one, from any thread. `None` if that has shut down.
+    pub(crate) fn set_beside(&self, at: Moment, target: Target) -> Option<Self> {
+        insert(self.list.clone(), at, target).ok()
     }
 }
 
 impl Drop for AlarmGuard {
     fn drop(&mut self) {
         let mut alarms = self.list.lock();
-        let mut watcher = None;
-        let target = if self.epoch == alarms.epoch {
-            alarms.young.try_remove(self.key).map(|(_, target)| target)
-        } else {
-            let target = alarms.sorted.remove(&(self.at, self.epoch, self.key));
-            if alarms.sorted.is_empty() {
-                watcher = alarms.sweep_by(Moment::now() + LINGER);
-            }
-            target
-        };
+        let target = alarms.pending.remove(&self.key);
+        let is_last = target.is_some() && alarms.pending.is_empty();
+        let watcher = is_last.then(|| alarms.wake_by(Moment::now() + LINGER)).flatten();
         drop(alarms);
         drop(target);
         watcher.into_iter().for_each(Waker::wake);
@@ -202,6 +191,6 @@ impl Drop for AlarmGuard {
 
 impl fmt::Debug for AlarmGuard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AlarmGuard").field("at", &self.at).finish_non_exhaustive()
+        f.debug_struct("AlarmGuard").field("at", &self.at()).finish_non_exhaustive()
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
+use crate::call::Call;
 use crate::time::Brief;
 use crate::{CallReport, Delivery, Phase, Route, StopReason};
 
@@ -107,6 +108,8 @@ pub(crate) struct Details {
     pub(crate) note: Option<String>,
     pub(crate) cause: Option<Cause>,
     pub(crate) nature: Nature,
+    /// Present on the way up to the layers that passed the call on.
+    pub(crate) call: Option<Call>,
     #[cfg(feature = "tonic")]
     pub(crate) status: Option<tonic::Status>,
 }
@@ -133,6 +136,7 @@ impl Error {
             timeout: None,
             note: None,
             cause: None,
+            call: None,
             nature: if transient { Nature::Transient } else { Nature::Permanent },
             #[cfg(feature = "tonic")]
             status: None,
@@ -208,6 +212,12 @@ impl Error {
         let mut report = CallReport::new();
         (report.phase, report.delivery) = (Phase::Ready, Delivery::NeverSent);
         Self::new(ErrorKind::InvalidRequest, Route::named("(no host)"), report).with_cause(cause)
+    }
+
+    #[doc(hidden)]
+    pub fn with_call(mut self, call: Option<Call>) -> Self {
+        self.0.call = call;
+        self
     }
 
     #[doc(hidden)]

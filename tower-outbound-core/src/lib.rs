@@ -24,8 +24,9 @@ mod report;
 mod route;
 mod service;
 mod setting;
+mod site;
 mod socket;
-mod striped;
+mod surge;
 mod sync;
 mod table;
 mod time;
@@ -49,19 +50,20 @@ pub mod internal {
     pub use crate::body::Fill;
     pub use crate::call::{
         Announce, Budget, Call, CallEvent, CallObserver, Ending, ExchangeEnd, Expiry, Role, Rules,
-        SlotLimit, SlotOwner,
+        SlotLimit, SlotOwner, deadline_in_scope, with_deadline,
     };
     pub use crate::latency::RecentLatency;
-    pub use crate::leg::{Answer, Forward, Leg};
+    pub use crate::leg::{Answer, Forward, Leg, Next, call_of};
     pub use crate::route::{PerRoute, RouteBy};
     pub use crate::service::Spare;
     pub use crate::setting::{nonzero, or_panic};
+    pub use crate::site::{Found, Site, Sites};
     pub use crate::socket::{
         Admission, Dial, DialHook, Socket, SocketEvent, SocketKeeper, SocketObserver, SocketStatus,
     };
-    pub use crate::striped::{StripeKey, Striped, remove_and_shrink};
-    pub use crate::sync::{AtomicUsize, Mutex, MutexGuard};
-    pub use crate::table::{Handle, RouteState, RouteTable};
+    pub use crate::surge::remove_and_shrink;
+    pub use crate::sync::{AtomicUsize, Mutex, MutexGuard, Padded};
+    pub use crate::table::{RouteState, RouteTable};
     pub use crate::time::{Brief, Moment, Timer};
 }
 

@@ -214,7 +214,12 @@ impl CallReport {
     /// Every phase that the call was in, with its time.
     #[inline]
     pub fn phases(&self) -> impl Iterator<Item = (Phase, Duration)> + '_ {
-        Phase::ALL.iter().filter_map(|&phase| Some((phase, self.spent(phase)?)))
+        let mut left = self.visited;
+        std::iter::from_fn(move || {
+            let phase = *Phase::ALL.get(left.trailing_zeros() as usize)?;
+            left &= left - 1;
+            Some((phase, Duration::from_nanos(self.spent[phase as usize])))
+        })
     }
 
     /// The time from the start of the call to its end, or to now.
@@ -278,16 +283,16 @@ impl CallReport {
     }
 
     #[inline]
-    pub(crate) fn charge(&mut self, phase: Phase, time: Duration) {
+    pub(crate) fn charge(&mut self, phase: Phase, nanos: u64) {
         self.visited |= 1 << phase as u16;
-        self.spent[phase as usize] = self.spent[phase as usize].saturating_add(nanos(time));
+        self.spent[phase as usize] = self.spent[phase as usize].saturating_add(nanos);
     }
 
     /// Counts the steps of a dial that this call did not use as plain waiting.
     pub(crate) fn disown_dial(&mut self) {
         for step in [Phase::Dns, Phase::Tcp, Phase::Tls] {
             if let Some(time) = self.spent(step) {
-                self.charge(Phase::Connect, time);
+                self.charge(Phase::Connect, nanos(time));
                 self.spent[step as usize] = 0;
                 self.visited &= !(1 << step as u16);
             }
@@ -296,7 +301,7 @@ impl CallReport {
 
     /// Continues this report with that of the call that was made on its behalf.
     pub(crate) fn absorb(&mut self, inner: &Self) {
-        inner.phases().for_each(|(phase, time)| self.charge(phase, time));
+        inner.phases().for_each(|(phase, time)| self.charge(phase, nanos(time)));
         *self = Self {
             spent: self.spent,
             visited: self.visited,

@@ -1,6 +1,5 @@
 //! The key under which per-route state is kept.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, Hasher};
@@ -9,20 +8,11 @@ use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 
 use foldhash::fast::RandomState;
-use http::uri::{Authority, Scheme};
 use http::{Request, Uri};
 
 use crate::{InvalidSetting, RequestBody};
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-
-const CACHED_SPELLINGS: usize = 64;
-
-thread_local! {
-    /// Normalising allocates, and a program calls the same few hosts over and over.
-    static RECENT: RefCell<[Option<Route>; CACHED_SPELLINGS]> =
-        const { RefCell::new([const { None }; CACHED_SPELLINGS]) };
-}
 
 /// Where a call goes: scheme, host and port, or a name of your choice.
 ///
@@ -44,8 +34,6 @@ struct Key {
     text: Box<str>,
     hash: u64,
     origin: Option<Origin>,
-    /// How the URI spelled it, to recognise the same spelling without normalising again.
-    spelling: Option<Spelling>,
 }
 
 struct Origin {
@@ -53,68 +41,11 @@ struct Origin {
     port: Option<u16>,
 }
 
-struct Spelling {
-    scheme: Option<Scheme>,
-    authority: Box<str>,
-}
-
-fn authority_of(uri: &Uri) -> &str {
-    uri.authority().map_or("", Authority::as_str)
-}
-
 impl Route {
     /// The route of `uri`.
     pub fn from_uri(uri: &Uri) -> Self {
-        let index = HASHER.hash_one(authority_of(uri)) as usize % CACHED_SPELLINGS;
-        let cached = RECENT.try_with(|recent| match &mut recent.borrow_mut()[index] {
-            Some(route) if route.is_spelled(uri) => route.clone(),
-            entry => entry.insert(Self::normalise(uri)).clone(),
-        });
-        cached.unwrap_or_else(|_thread_exiting| Self::normalise(uri))
-    }
-
-    /// A route with a name of your choice, for a `route_by` function.
-    ///
-    /// The name shows in errors and labels. Control characters in it are escaped.
-    pub fn named(name: impl AsRef<str>) -> Self {
-        let mut text = String::new();
-        for c in name.as_ref().chars() {
-            if c.is_control() || c == '\\' {
-                text.extend(c.escape_default());
-            } else {
-                text.push(c);
-            }
-        }
-        Self::new(text, None, None)
-    }
-
-    /// The normalised origin, or the name.
-    pub fn as_str(&self) -> &str {
-        &self.0.text
-    }
-
-    /// The host, if this route is an origin.
-    pub fn host(&self) -> Option<&str> {
-        let origin = self.0.origin.as_ref()?;
-        Some(&self.0.text[origin.host.clone()])
-    }
-
-    /// The port, if this route is an origin.
-    pub fn port(&self) -> Option<u16> {
-        self.0.origin.as_ref()?.port
-    }
-
-    fn new(text: String, origin: Option<Origin>, spelling: Option<Spelling>) -> Self {
-        let hash = HASHER.hash_one(&text);
-        Self(Arc::new(Key { text: text.into(), hash, origin, spelling }))
-    }
-
-    fn normalise(uri: &Uri) -> Self {
-        let authority = authority_of(uri);
-        let spelling = (!authority.contains('@'))
-            .then(|| Spelling { scheme: uri.scheme().cloned(), authority: authority.into() });
         let Some(host) = uri.host() else {
-            return Self::new("(no host)".into(), None, spelling);
+            return Self::new("(no host)".into(), None);
         };
         let scheme = match (uri.scheme_str(), uri.port_u16()) {
             (Some(scheme), _) => scheme.to_ascii_lowercase(),
@@ -137,19 +68,43 @@ impl Route {
             Some(port) => format!("{scheme}://{host}:{port}"),
             None => format!("{scheme}://{host}"),
         };
-        Self::new(text, Some(origin), spelling)
+        Self::new(text, Some(origin))
     }
 
-    #[inline]
-    fn is_spelled(&self, uri: &Uri) -> bool {
-        self.0.spelling.as_ref().is_some_and(|spelling| {
-            *spelling.authority == *authority_of(uri) && spelling.scheme.as_ref() == uri.scheme()
-        })
+    /// A route with a name of your choice, for a `route_by` function.
+    ///
+    /// The name shows in errors and labels. Control characters in it are escaped.
+    pub fn named(name: impl AsRef<str>) -> Self {
+        let mut text = String::new();
+        for c in name.as_ref().chars() {
+            if c.is_control() || c == '\\' {
+                text.extend(c.escape_default());
+            } else {
+                text.push(c);
+            }
+        }
+        Self::new(text, None)
     }
 
-    #[inline]
-    pub(crate) fn serves(&self, uri: &Uri) -> bool {
-        self.is_spelled(uri) || *self == Self::from_uri(uri)
+    /// The normalised origin, or the name.
+    pub fn as_str(&self) -> &str {
+        &self.0.text
+    }
+
+    /// The host, if this route is an origin.
+    pub fn host(&self) -> Option<&str> {
+        let origin = self.0.origin.as_ref()?;
+        Some(&self.0.text[origin.host.clone()])
+    }
+
+    /// The port, if this route is an origin.
+    pub fn port(&self) -> Option<u16> {
+        self.0.origin.as_ref()?.port
+    }
+
+    fn new(text: String, origin: Option<Origin>) -> Self {
+        let hash = HASHER.hash_one(&text);
+        Self(Arc::new(Key { text: text.into(), hash, origin }))
     }
 
     #[inline]

@@ -1,14 +1,14 @@
 //! What the layers ask of the services and bodies that they wrap.
 
-use std::any::Any;
+use std::any::TypeId;
 use std::fmt;
 
 use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use crate::RequestBody;
 use crate::sync::Mutex;
+use crate::{RequestBody, ResponseBody};
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -80,14 +80,8 @@ impl<S> fmt::Debug for Spare<S> {
     }
 }
 
-/// Returns `value` as a `T` if it is one. This lets stacked layers share one wrapper.
+/// Whether a service that answers with `B` is, or wraps, one of our layers.
 #[inline(always)]
-pub(crate) fn downcast<T: 'static, U: 'static>(value: U) -> Result<T, U> {
-    let mut slot = Some(value);
-    let same = (&mut slot as &mut dyn Any).downcast_mut::<Option<T>>();
-    match (same.and_then(Option::take), slot) {
-        (Some(value), _) => Ok(value),
-        (None, Some(value)) => Err(value),
-        (None, None) => unreachable!("the slot is emptied only when the types match"),
-    }
+pub(crate) fn is_our_body<B: 'static>() -> bool {
+    TypeId::of::<B>() == TypeId::of::<ResponseBody>()
 }

@@ -28,6 +28,12 @@ impl<T> Mutex<T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The value, which nobody else can have locked.
+    #[inline]
+    pub fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Takes the lock if it is free.
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         match self.0.try_lock() {
@@ -41,4 +47,4 @@ impl<T> Mutex<T> {
 /// A lock on a cache line of its own, so that its neighbours do not contend with it.
 #[derive(Debug, Default)]
 #[repr(align(64))]
-pub(crate) struct Padded<T>(pub(crate) Mutex<T>);
+pub struct Padded<T>(pub Mutex<T>);

@@ -9,13 +9,11 @@
     )
 )]
 
-use std::cell::RefCell;
 use std::fmt;
-use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hashbrown::HashTable;
-use thread_local::ThreadLocal;
 
 use crate::Route;
 use crate::sync::{Mutex, Padded};
@@ -28,8 +26,6 @@ const KEPT_PER_SHARD: usize = if cfg!(outbound_shuttle) { 0 } else { 16 };
 /// Look-ups per entry between sweeps of a shard that no longer grows.
 const LOOKUPS_PER_SWEEP: usize = 8;
 
-const RECENT_PER_THREAD: usize = 8;
-
 /// State kept in a [`RouteTable`].
 pub trait RouteState: Send + Sync {
     /// Whether a new value would serve as well. Asked only while nothing else refers to it.
@@ -40,26 +36,9 @@ pub trait RouteState: Send + Sync {
 ///
 /// An entry stays while anyone holds its `Arc`, so a route never has two states at once. Sweeps
 /// are paid for by look-ups, a constant amount each.
-pub struct RouteTable<T: Send + Sync> {
+pub struct RouteTable<T> {
+    id: u64,
     shards: Box<[Padded<Shard<T>>; SHARDS]>,
-    recent: ThreadLocal<Recent<T>>,
-}
-
-/// A thread's handles to the routes that it calls most.
-type Recent<T> = RefCell<[Option<(Route, Arc<Handle<T>>)>; RECENT_PER_THREAD]>;
-
-/// One thread's reference to a route's state. Calls count references to this, so that threads
-/// share neither the table's lock nor the state's own count.
-#[derive(Debug)]
-pub struct Handle<T>(pub Arc<T>);
-
-impl<T> Deref for Handle<T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        &self.0
-    }
 }
 
 struct Shard<T> {
@@ -69,6 +48,7 @@ struct Shard<T> {
 }
 
 struct Entry<T> {
+    hash: u64,
     route: Route,
     state: Arc<T>,
     reused: bool,
@@ -76,9 +56,10 @@ struct Entry<T> {
 
 impl<T: RouteState> Shard<T> {
     #[inline]
-    fn find(&mut self, route: &Route) -> Option<Arc<T>> {
+    fn find(&mut self, hash: u64, matches: impl Fn(&Route, &T) -> bool) -> Option<Arc<T>> {
         self.spend(1);
-        let entry = self.entries.find_mut(route.hash_code(), |entry| entry.route == *route)?;
+        let is_it = |entry: &Entry<T>| entry.hash == hash && matches(&entry.route, &entry.state);
+        let entry = self.entries.find_mut(hash, is_it)?;
         entry.reused = true;
         Some(entry.state.clone())
     }
@@ -100,22 +81,31 @@ impl<T: RouteState> Shard<T> {
         });
         let len = self.entries.len();
         if self.entries.capacity() > 4 * len.max(KEPT_PER_SHARD) {
-            self.entries.shrink_to(2 * len, |entry| entry.route.hash_code());
+            self.entries.shrink_to(2 * len, |entry| entry.hash);
         }
         self.credit = len.max(KEPT_PER_SHARD) * LOOKUPS_PER_SWEEP;
     }
 }
 
+impl<T> RouteTable<T> {
+    /// Differs between any two tables of a process.
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+}
+
 impl<T: RouteState> RouteTable<T> {
     #[inline]
-    fn shard(&self, route: &Route) -> &Mutex<Shard<T>> {
+    fn shard(&self, hash: u64) -> &Mutex<Shard<T>> {
         // The table inside the shard uses the lowest and the highest bits.
-        &self.shards[(route.hash_code() >> 32) as usize % SHARDS].0
+        &self.shards[(hash >> 32) as usize % SHARDS].0
     }
 
     /// The state of `route`, if it has one.
     pub fn get(&self, route: &Route) -> Option<Arc<T>> {
-        self.shard(route).lock().find(route)
+        let hash = route.hash_code();
+        self.shard(hash).lock().find(hash, |known, _| known == route)
     }
 
     /// The state of `route`, made by `make` if it has none.
@@ -133,46 +123,28 @@ impl<T: RouteState> RouteTable<T> {
         route: &Route,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<Arc<T>, E> {
-        let mut shard = self.shard(route).lock();
-        if let Some(state) = shard.find(route) {
+        let make = || Ok((route.clone(), make()?));
+        self.find_or_insert(route.hash_code(), |known, _| known == route, make)
+    }
+
+    /// The same, for a table whose key is some other part of its state.
+    #[inline]
+    pub(crate) fn find_or_insert<E>(
+        &self,
+        hash: u64,
+        matches: impl Fn(&Route, &T) -> bool,
+        make: impl FnOnce() -> Result<(Route, T), E>,
+    ) -> Result<Arc<T>, E> {
+        let mut shard = self.shard(hash).lock();
+        if let Some(state) = shard.find(hash, matches) {
             return Ok(state);
         }
-        let state = Arc::new(make()?);
+        let (route, state) = make()?;
+        let state = Arc::new(state);
         shard.spend(LOOKUPS_PER_SWEEP);
-        let entry = Entry { route: route.clone(), state: state.clone(), reused: false };
-        shard.entries.insert_unique(route.hash_code(), entry, |entry| entry.route.hash_code());
+        let entry = Entry { hash, route, state: state.clone(), reused: false };
+        shard.entries.insert_unique(hash, entry, |entry| entry.hash);
         Ok(state)
-    }
-
-    /// A handle to the state of `route`, which `find` gets from this table unless the thread has one.
-    #[inline]
-    pub fn handle(&self, route: &Route, find: impl FnOnce() -> Arc<T>) -> Arc<Handle<T>> {
-        let recent = self.recent.get_or_default();
-        let index = route.hash_code() as usize % RECENT_PER_THREAD;
-        match &recent.borrow()[index] {
-            Some((known, handle)) if known == route => return handle.clone(),
-            _ => {}
-        }
-        self.new_handle(route, find(), recent, index)
-    }
-
-    #[inline(never)]
-    fn new_handle(
-        &self,
-        route: &Route,
-        state: Arc<T>,
-        recent: &Recent<T>,
-        index: usize,
-    ) -> Arc<Handle<T>> {
-        // A handle keeps its route in the table, which one that is called only once does not deserve.
-        let is_regular = |entry: &Entry<T>| entry.reused && Arc::ptr_eq(&entry.state, &state);
-        let keep = self.shard(route).lock().entries.find(route.hash_code(), is_regular).is_some();
-        let handle = Arc::new(Handle(state));
-        if keep && !cfg!(outbound_shuttle) {
-            let replaced = recent.borrow_mut()[index].replace((route.clone(), handle.clone()));
-            drop(replaced);
-        }
-        handle
     }
 
     /// Forgets every idle route now.
@@ -195,14 +167,15 @@ impl<T: RouteState> RouteTable<T> {
     }
 }
 
-impl<T: Send + Sync> Default for RouteTable<T> {
+impl<T> Default for RouteTable<T> {
     fn default() -> Self {
+        static TABLES: AtomicU64 = AtomicU64::new(0);
         let shard = |_| Padded(Mutex::new(Shard { entries: HashTable::new(), credit: 0 }));
-        Self { shards: Box::new(std::array::from_fn(shard)), recent: ThreadLocal::new() }
+        Self { id: TABLES.fetch_add(1, Relaxed), shards: Box::new(std::array::from_fn(shard)) }
     }
 }
 
-impl<T: Send + Sync> fmt::Debug for RouteTable<T> {
+impl<T> fmt::Debug for RouteTable<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RouteTable").finish_non_exhaustive()
     }

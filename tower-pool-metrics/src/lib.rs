@@ -12,6 +12,7 @@ mod service;
 mod snapshot;
 mod span;
 mod stripe;
+mod striped;
 mod table;
 mod tally;
 mod view;

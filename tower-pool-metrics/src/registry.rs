@@ -6,14 +6,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use http::Request;
 use tower_outbound_core::internal::{
-    Admission, Call, Dial, DialHook, Handle, Moment, Mutex, RouteBy, RouteTable,
+    Admission, Call, CallObserver, Dial, DialHook, Found, Moment, Mutex, RouteBy, RouteTable, Sites,
 };
 use tower_outbound_core::{RequestBody, Route};
 
-use crate::export::{Exporter, Sink};
+use crate::export::{Exporter, MethodLabel, Sink};
 use crate::route::RouteStats;
+use crate::span::CallSpan;
 use crate::view::View;
 
 /// The name under which routes beyond a cap are summed.
@@ -50,6 +52,7 @@ impl Default for Config {
 pub(crate) struct Registry {
     config: Config,
     table: RouteTable<RouteStats>,
+    pub(crate) sites: Sites,
     overflow: Arc<Overflow>,
     exporter: Exporter,
     last_sweep: Mutex<Option<Moment>>,
@@ -76,6 +79,7 @@ impl Registry {
         ));
         Self {
             table: RouteTable::default(),
+            sites: Sites::default(),
             overflow: Arc::new(Overflow {
                 other,
                 routes: AtomicUsize::new(0),
@@ -92,18 +96,24 @@ impl Registry {
         self.has_connector.store(true, Relaxed);
     }
 
-    #[inline]
-    pub(crate) fn stats_for(
-        &self,
-        call: &Call,
-        request: &Request<RequestBody>,
-    ) -> Arc<Handle<RouteStats>> {
+    /// Follows `call` until it ends.
+    pub(crate) fn observe(&self, call: &mut Call, request: &Request<RequestBody>) -> CallSpan {
         if self.has_connector.load(Relaxed) {
             call.expect_sockets();
         }
-        let custom = self.config.route_by.custom(request);
-        let route = custom.as_ref().unwrap_or(call.route());
-        self.table.handle(route, || self.stats(route))
+        let stats = match self.config.route_by.custom(request) {
+            None => {
+                let in_site = call.site().observer(&self.table, || self.own_stats(call.route()));
+                Found::new(in_site, || self.stats(call.route()))
+            }
+            Some(route) => Found::Own(self.stats(&route)),
+        };
+        let method = MethodLabel::of(request.method());
+        let span = CallSpan::new(stats.route(), method.as_str());
+        stats.call_began();
+        let own = span.observer(stats, || self.stats(call.route()));
+        call.observe(own, method.0);
+        span
     }
 
     #[inline]
@@ -131,12 +141,14 @@ impl Registry {
     #[cold]
     fn stats_when_full(&self, route: &Route) -> Arc<RouteStats> {
         let mut last_sweep = self.last_sweep.lock();
-        if last_sweep.is_none_or(|at| at.elapsed() >= SWEEP_INTERVAL) {
-            *last_sweep = Some(Moment::now());
-            self.overflow.needs_room.store(true, Relaxed);
-            self.table.sweep();
-            self.overflow.needs_room.store(false, Relaxed);
+        if last_sweep.is_some_and(|at| at.elapsed() < SWEEP_INTERVAL) {
+            return self.overflow.other.clone();
         }
+        *last_sweep = Some(Moment::now());
+        self.sites.sweep();
+        self.overflow.needs_room.store(true, Relaxed);
+        self.table.sweep();
+        self.overflow.needs_room.store(false, Relaxed);
         drop(last_sweep);
         self.own_stats(route).unwrap_or_else(|| self.overflow.other.clone())
     }
@@ -146,10 +158,17 @@ impl Registry {
         // Held so that no route moves into `_OTHER` between the two readings.
         let _no_sweep = self.last_sweep.lock();
         let (now, sockets) = (Moment::now(), self.has_connector.load(Relaxed));
-        let mut views: Vec<_> =
-            self.table.states().iter().map(|stats| stats.view(now, sockets)).collect();
+        let mut calls = HashMap::<_, Vec<_>>::default();
+        for call in Call::listed() {
+            calls.entry(call.observer_address()).or_default().push(call);
+        }
+        let view = |stats: &Arc<RouteStats>| {
+            let calls = calls.get(&Some(stats.address())).map_or(&[][..], Vec::as_slice);
+            stats.view(calls, now, sockets)
+        };
+        let mut views: Vec<_> = self.table.states().iter().map(view).collect();
         views.sort_by(|a, b| a.route.as_str().cmp(b.route.as_str()));
-        views.extend(Some(self.overflow.other.view(now, sockets)).filter(View::has_seen_traffic));
+        views.extend(Some(view(&self.overflow.other)).filter(View::has_seen_traffic));
         views
     }
 }

@@ -1,22 +1,21 @@
 //! The live figures of one route, fed by its calls and sockets.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use http::Method;
 use tower_outbound_core::internal::{
-    Call, CallEvent, CallObserver, Ending, Handle, Moment, Mutex, MutexGuard, RouteState,
-    SocketEvent, SocketObserver, StripeKey, Striped, remove_and_shrink,
+    Call, CallEvent, CallObserver, Ending, Moment, Mutex, MutexGuard, RouteState, SocketEvent,
+    SocketObserver,
 };
 use tower_outbound_core::{CallReport, Route};
 
-use crate::export::{RouteSeries, method_label};
+use crate::export::{MethodLabel, RouteSeries};
 use crate::registry::Overflow;
-use crate::span::CallSpan;
-use crate::stripe::{Live, Stripe};
-use crate::tally::bump;
+use crate::stripe::Stripe;
+use crate::striped::Striped;
+use crate::tally::{Tally, bump};
 use crate::view::{Limits, SocketGauges, View};
 
 pub(crate) struct RouteStats {
@@ -32,7 +31,7 @@ pub(crate) struct RouteStats {
 #[derive(Default)]
 #[repr(align(64))]
 struct Gauges {
-    live: AtomicUsize,
+    live: AtomicU64,
     waiting: AtomicU64,
     sockets: Mutex<SocketGauges>,
     /// The limits as last exported.
@@ -56,26 +55,15 @@ impl RouteStats {
         }
     }
 
-    /// Follows `call` until it ends.
     #[inline]
-    pub(crate) fn begin(stats: Arc<Handle<Self>>, call: &Call, method: &Method) -> CallSpan {
-        let now = call.started().unwrap_or_else(Moment::now);
-        let method = method_label(method);
-        let span = CallSpan::new(&stats.route, method);
-        let (demand, index) = (stats.gauges.live.fetch_add(1, Relaxed) + 1, StripeKey::own());
-        let mut stripe = stats.stripes.lock(index);
-        let key = stripe.live.insert(Live { call: call.clone(), method, span: span.clone() });
-        stripe.tally_at(now, stats.half_window).arrive(now, demand);
-        drop(stripe);
-        if let Some(series) = &stats.series {
-            series.call_began();
-        }
-        call.observe(stats, index.with_entry(key).0);
-        span
+    pub(crate) fn call_began(&self) {
+        self.gauges.live.fetch_add(1, Relaxed);
+        self.series.iter().for_each(|series| series.call_began());
     }
 
-    pub(crate) fn view(&self, now: Moment, sockets_known: bool) -> View {
-        let (mut view, mut calls) = (View::new(self.route.clone()), Vec::new());
+    /// `calls` are those in progress.
+    pub(crate) fn view(&self, calls: &[Call], now: Moment, sockets_known: bool) -> View {
+        let mut view = View::new(self.route.clone());
         for mut stripe in self.stripes.each() {
             stripe
                 .recent(now, self.half_window)
@@ -83,14 +71,22 @@ impl RouteStats {
                 .for_each(|tally| view.recent.add(tally));
             stripe.add_counts_to(&mut view.counts);
             view.limits.merge(&stripe.limits);
-            calls.extend(stripe.live.iter().map(|(_, live)| live.call.clone()));
         }
-        (view.live, view.waiting) = (calls.len() as u64, self.gauges.waiting.load(Relaxed));
+        view.live = self.gauges.live.load(Relaxed);
+        view.waiting = self.gauges.waiting.load(Relaxed);
         view.recent.peak_demand = view.recent.peak_demand.max(view.live);
         view.sockets = sockets_known.then(|| *self.gauges.sockets.lock());
-        // Calls report here with their own lock held, so they are looked at with ours free.
-        calls.iter().for_each(|call| view.look_at(call, now));
+        for call in calls {
+            view.look_at(call, now);
+            call.started()
+                .into_iter()
+                .for_each(|began| view.recent.arrive(began, now, self.half_window));
+        }
         view
+    }
+
+    fn count(&self, count: impl FnOnce(&mut Tally)) {
+        count(self.stripes.own().tally_at(Moment::now(), self.half_window));
     }
 }
 
@@ -99,46 +95,42 @@ impl CallObserver for RouteStats {
         &self.route
     }
 
-    fn event(&self, key: usize, event: CallEvent) {
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    fn event(&self, event: CallEvent) {
         match event {
             CallEvent::Queued => _ = self.gauges.waiting.fetch_add(1, Relaxed),
             CallEvent::Dequeued => _ = self.gauges.waiting.fetch_sub(1, Relaxed),
-            CallEvent::StaleConnection => {
-                self.stripes
-                    .lock(StripeKey(key))
-                    .tally_at(Moment::now(), self.half_window)
-                    .counts
-                    .stale += 1
-            }
-            CallEvent::Retry { reason, backoff } => {
-                let mut stripe = self.stripes.lock(StripeKey(key));
-                bump(&mut stripe.tally_at(Moment::now(), self.half_window).counts.retries, reason);
-                let span = stripe.live.get(StripeKey(key).entry()).map(|live| live.span.clone());
-                drop(stripe);
-                span.into_iter().for_each(|span| span.retry(reason, backoff));
+            CallEvent::StaleConnection => self.count(|tally| tally.counts.stale += 1),
+            CallEvent::Retry { reason, .. } => {
+                self.count(|tally| bump(&mut tally.counts.retries, reason));
             }
         }
         self.series.iter().for_each(|series| series.call_event(event));
     }
 
-    #[inline]
-    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Moment) {
+    fn finished(
+        &self,
+        method: u8,
+        ending: Ending,
+        report: &CallReport,
+        began: Moment,
+        now: Moment,
+    ) {
+        // Demand peaks just before some call ends, or else now, which `view` sees.
         let demand = self.gauges.live.fetch_sub(1, Relaxed);
-        let mut stripe = self.stripes.lock(StripeKey(key));
-        let live = remove_and_shrink(&mut stripe.live, StripeKey(key).entry());
-        // A call often ends on another thread than it began on.
-        if !StripeKey(key).is_own() {
-            drop(stripe);
-            stripe = self.stripes.lock(StripeKey::own());
-        }
-        stripe.tally_at(now, self.half_window).finish(ending, report, demand);
-        let limit_changed = stripe.limits.note(report, live.call.started()) != 0;
+        let mut stripe = self.stripes.own();
+        let tally = stripe.tally_at(now, self.half_window);
+        tally.arrive(began, now, self.half_window);
+        tally.finish(ending, report, demand);
+        let limit_changed = stripe.limits.note(report, Some(began)) != 0;
         drop(stripe);
-        live.span.finish(ending, report);
         if let Some(series) = &self.series {
-            series.call_ended(live.method, ending, report);
+            series.call_ended(MethodLabel(method), ending, report);
             if limit_changed {
-                series.limit_changed(self.gauges.exported.lock().note(report, live.call.started()));
+                series.limit_changed(self.gauges.exported.lock().note(report, Some(began)));
             }
         }
     }
@@ -146,19 +138,13 @@ impl CallObserver for RouteStats {
 
 impl SocketObserver for RouteStats {
     fn event(&self, event: SocketEvent) {
-        let stripe = || self.stripes.lock(StripeKey::own());
         match event {
             SocketEvent::Moved { from, to } => self.gauges.sockets.lock().shift(from, to),
-            SocketEvent::Opened { dial, dns } => {
-                stripe().tally_at(Moment::now(), self.half_window).dialled(Some(dial), dns)
+            SocketEvent::Opened { dial, dns } => self.count(|tally| tally.dialled(Some(dial), dns)),
+            SocketEvent::DialFailed => self.count(|tally| tally.dialled(None, None)),
+            SocketEvent::Closed { reason, .. } => {
+                self.count(|tally| bump(&mut tally.counts.closes, reason.as_str()));
             }
-            SocketEvent::DialFailed => {
-                stripe().tally_at(Moment::now(), self.half_window).dialled(None, None)
-            }
-            SocketEvent::Closed { reason, .. } => bump(
-                &mut stripe().tally_at(Moment::now(), self.half_window).counts.closes,
-                reason.as_str(),
-            ),
         }
         self.series.iter().for_each(|series| series.socket_event(event));
     }
@@ -183,9 +169,9 @@ impl Drop for RouteStats {
             series.limit_changed(-(self.gauges.exported.lock().sum() as i64));
         }
         if let Some(overflow) = &self.overflow {
-            self.stripes.each().for_each(|stripe| {
-                stripe.add_counts_to(&mut overflow.other.stripes.lock(StripeKey::own()).older)
-            });
+            self.stripes
+                .each()
+                .for_each(|stripe| stripe.add_counts_to(&mut overflow.other.stripes.own().older));
             overflow.routes.fetch_sub(1, Relaxed);
         }
     }

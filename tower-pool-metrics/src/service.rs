@@ -1,16 +1,15 @@
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_layer::Layer;
-use tower_outbound_core::internal::{Call, Forward, Leg, Role};
+use tower_outbound_core::internal::{Call, Forward, Leg, Next, Role, call_of};
 use tower_outbound_core::{BoxError, Error, HttpBody, HttpService, ResponseBody};
 use tower_service::Service;
 
 use crate::registry::Registry;
-use crate::route::RouteStats;
 use crate::server_timing::server_time;
 use crate::span::CallSpan;
 
@@ -30,7 +29,10 @@ impl<S: HttpService> Layer<S> for PoolMetricsLayer {
     type Service = Measured<S>;
 
     fn layer(&self, inner: S) -> Measured<S> {
-        Measured { inner, registry: self.registry.clone() }
+        Measured {
+            inner: Next::new::<Measured<S>>(Role::Metrics, inner),
+            registry: self.registry.clone(),
+        }
     }
 }
 
@@ -39,7 +41,7 @@ impl<S: HttpService> Layer<S> for PoolMetricsLayer {
 /// It is always ready, so that the wait for the inner service is part of the call and is timed.
 #[derive(Clone, Debug)]
 pub struct Measured<S> {
-    inner: S,
+    inner: Next<S>,
     registry: Arc<Registry>,
 }
 
@@ -56,13 +58,14 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for Measured<S> {
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut request = Call::carrier(request);
-        let leg = Leg::join(&mut request, Role::Metrics);
-        let stats = self.registry.stats_for(leg.call(), &request);
-        let span = RouteStats::begin(stats, leg.call(), request.method());
-        let forward = span.in_scope(|| leg.forward(&mut self.inner, request));
+        let mut leg = Leg::join(&mut request, Role::Metrics, &self.registry.sites);
+        let span = self.registry.observe(leg.call_mut(), &request);
+        let entered = span.enter();
+        let forward = leg.forward(&mut self.inner, request);
+        drop(entered);
         ResponseFuture { forward, span }
     }
 }
@@ -86,15 +89,18 @@ where
 {
     type Output = Result<Response<ResponseBody>, Error>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let answer = ready!(this.span.in_scope(|| this.forward.as_mut().poll_answer(cx)));
-        if let Some(time) =
-            answer.as_ref().ok().and_then(|response| server_time(response.headers()))
-        {
-            this.forward.call().set_server_time(time);
+        let entered = this.span.enter();
+        let mut polled = this.forward.as_mut().poll_answer(cx);
+        drop(entered);
+        if let Poll::Ready(answer) = &mut polled {
+            if let Some(time) = answer.as_ref().ok().and_then(|it| server_time(it.headers())) {
+                call_of(answer).set_server_time(time);
+            }
+            this.forward.conclude(answer);
         }
-        Poll::Ready(this.forward.conclude(answer))
+        polled
     }
 }

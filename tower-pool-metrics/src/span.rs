@@ -7,21 +7,26 @@ pub(crate) use enabled::CallSpan;
 
 #[cfg(feature = "tracing")]
 mod enabled {
-    use std::time::Duration;
+    use std::sync::Arc;
 
-    use tower_outbound_core::internal::Ending;
+    use tower_outbound_core::internal::{CallEvent, CallObserver, Ending, Found, Moment};
     use tower_outbound_core::{CallReport, Route};
-    use tracing::Span;
     use tracing::field::Empty;
+    use tracing::span::Entered;
+    use tracing::{Level, Span};
 
-    #[derive(Clone, Debug)]
+    use crate::route::RouteStats;
+
+    const TARGET: &str = "tower_pool_metrics";
+
+    #[derive(Debug)]
     pub(crate) struct CallSpan(Span);
 
     impl CallSpan {
         #[inline]
         pub(crate) fn new(route: &Route, method: &'static str) -> Self {
             Self(tracing::info_span!(
-                target: "tower_pool_metrics",
+                target: TARGET,
                 "http.client.request",
                 otel.kind = "client",
                 http.request.method = method,
@@ -34,34 +39,70 @@ mod enabled {
         }
 
         #[inline]
-        pub(crate) fn in_scope<T>(&self, work: impl FnOnce() -> T) -> T {
-            self.0.in_scope(work)
+        pub(crate) fn enter(&self) -> Entered<'_> {
+            self.0.enter()
         }
 
-        pub(crate) fn retry(&self, reason: &'static str, backoff: Duration) {
-            tracing::info!(target: "tower_pool_metrics", parent: &self.0, reason, ?backoff, "retrying");
-        }
-
+        /// What the call must hold in order to report to `stats`, which `find` gives too.
         #[inline]
-        pub(crate) fn finish(&self, ending: Ending, report: &CallReport) {
-            let span = &self.0;
-            if !span.is_disabled() {
-                span.record(
-                    "http.response.status_code",
-                    report.status().map(|status| status.as_u16()),
-                );
-                span.record(
-                    "http.request.resend_count",
-                    Some(report.attempts() - 1).filter(|count| *count > 0),
-                );
+        pub(crate) fn observer(
+            &self,
+            stats: Found<'_, RouteStats>,
+            find: impl FnOnce() -> Arc<RouteStats>,
+        ) -> Option<Arc<dyn CallObserver>> {
+            let own = stats.into_own();
+            // Warnings may be wanted where spans are not.
+            let is_heard = tracing::event_enabled!(target: TARGET, Level::WARN);
+            if self.0.is_none() && !is_heard {
+                return Some(own?);
             }
+            Some(Arc::new(Traced { stats: own.unwrap_or_else(find), span: self.0.clone() }))
+        }
+    }
+
+    struct Traced {
+        stats: Arc<RouteStats>,
+        span: Span,
+    }
+
+    impl CallObserver for Traced {
+        fn route(&self) -> &Route {
+            self.stats.route()
+        }
+
+        fn address(&self) -> usize {
+            self.stats.address()
+        }
+
+        fn event(&self, event: CallEvent) {
+            self.stats.event(event);
+            if let CallEvent::Retry { reason, backoff } = event {
+                tracing::info!(target: TARGET, parent: &self.span, reason, ?backoff, "retrying");
+            }
+        }
+
+        fn finished(
+            &self,
+            note: u8,
+            ending: Ending,
+            report: &CallReport,
+            began: Moment,
+            now: Moment,
+        ) {
+            self.stats.finished(note, ending, report, began, now);
+            let span = &self.span;
+            span.record("http.response.status_code", report.status().map(|it| it.as_u16()));
+            span.record(
+                "http.request.resend_count",
+                Some(report.attempts() - 1).filter(|it| *it > 0),
+            );
             let Ending::Failed(kind) = ending else { return };
             span.record("error.type", kind.as_str());
             let (reason, phase) = (kind.as_str(), report.phase().as_str());
             if kind.is_rejection() {
-                tracing::warn!(target: "tower_pool_metrics", parent: span, reason, "call shed");
+                tracing::warn!(target: TARGET, parent: span, reason, "call shed");
             } else if kind.is_timeout() {
-                tracing::warn!(target: "tower_pool_metrics", parent: span, reason, phase, "call expired");
+                tracing::warn!(target: TARGET, parent: span, reason, phase, "call expired");
             }
         }
     }
@@ -69,12 +110,14 @@ mod enabled {
 
 #[cfg(not(feature = "tracing"))]
 mod disabled {
-    use std::time::Duration;
+    use std::sync::Arc;
 
-    use tower_outbound_core::internal::Ending;
-    use tower_outbound_core::{CallReport, Route};
+    use tower_outbound_core::Route;
+    use tower_outbound_core::internal::{CallObserver, Found};
 
-    #[derive(Clone, Debug)]
+    use crate::route::RouteStats;
+
+    #[derive(Debug)]
     pub(crate) struct CallSpan;
 
     impl CallSpan {
@@ -82,13 +125,15 @@ mod disabled {
             Self
         }
 
+        pub(crate) fn enter(&self) -> impl Sized {}
+
         #[inline]
-        pub(crate) fn in_scope<T>(&self, work: impl FnOnce() -> T) -> T {
-            work()
+        pub(crate) fn observer(
+            &self,
+            stats: Found<'_, RouteStats>,
+            _: impl FnOnce() -> Arc<RouteStats>,
+        ) -> Option<Arc<dyn CallObserver>> {
+            Some(stats.into_own()?)
         }
-
-        pub(crate) fn retry(&self, _: &'static str, _: Duration) {}
-
-        pub(crate) fn finish(&self, _: Ending, _: &CallReport) {}
     }
 }

@@ -3,22 +3,13 @@
 use std::mem;
 use std::time::Duration;
 
-use slab::Slab;
-use tower_outbound_core::internal::{Call, Moment};
+use tower_outbound_core::internal::Moment;
 
-use crate::span::CallSpan;
 use crate::tally::{Counts, Tally};
 use crate::view::Limits;
 
-pub(crate) struct Live {
-    pub(crate) call: Call,
-    pub(crate) method: &'static str,
-    pub(crate) span: CallSpan,
-}
-
 #[derive(Default)]
 pub(crate) struct Stripe {
-    pub(crate) live: Slab<Live>,
     pub(crate) limits: Limits,
     /// Each covers half a window. What leaves `previous` is added to `older`.
     current: Tally,

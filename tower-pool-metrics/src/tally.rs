@@ -143,16 +143,19 @@ impl Tally {
         head
     }
 
+    /// Counts a call towards the rate of arrivals, unless it `began` longer ago than is `recent`.
     #[inline]
-    pub(crate) fn arrive(&mut self, now: Moment, demand: usize) {
-        self.arrivals += 1;
-        self.peak_demand = self.peak_demand.max(demand as u64);
-        self.first_and_last_arrival.get_or_insert((now, now)).1 = now;
+    pub(crate) fn arrive(&mut self, began: Moment, now: Moment, recent: Duration) {
+        if now <= began + recent {
+            self.arrivals += 1;
+            let (first, last) = self.first_and_last_arrival.unwrap_or((began, began));
+            self.first_and_last_arrival = Some((first.min(began), last.max(began)));
+        }
     }
 
     #[inline]
-    pub(crate) fn finish(&mut self, ending: Ending, report: &CallReport, demand: usize) {
-        self.peak_demand = self.peak_demand.max(demand as u64);
+    pub(crate) fn finish(&mut self, ending: Ending, report: &CallReport, demand: u64) {
+        self.peak_demand = self.peak_demand.max(demand);
         let counts = &mut self.counts;
         counts.calls += 1;
         counts.reused += u64::from(report.reused() == Some(true));

@@ -127,7 +127,7 @@ impl Controller {
     /// Takes in one exchange, timed from when it left our queue. Returns the limit at a window's end.
     pub(crate) fn record(&mut self, end: &ExchangeEnd, in_flight: usize) -> Option<usize> {
         let now = end.now.filter(|now| Some(*now) >= self.settles_at)?;
-        let (latency, dropped) = match (end.status, end.to_head) {
+        let (latency, dropped) = match (end.status, end.to_head()) {
             (Some(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE), _) => {
                 (None, true)
             }

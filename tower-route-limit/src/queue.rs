@@ -8,16 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Poll;
 use std::time::Duration;
 
-use slab::Slab;
 use tower_outbound_core::internal::{
-    Brief, Call, ExchangeEnd, Handle, Moment, RouteState, SlotLimit, SlotOwner, StripeKey, Striped,
-    Timer, remove_and_shrink,
+    Brief, Call, ExchangeEnd, Moment, RouteState, SlotLimit, SlotOwner, Timer,
 };
 use tower_outbound_core::{Error, ErrorKind, Route};
 
 use crate::Usage;
 use crate::config::QueueConfig;
-use crate::gate::{Entry, Gate, HOLDERS_INSPECTED, Occupancy, Turn};
+use crate::gate::{Entry, Gate, Occupancy, Turn};
 use crate::sockets::Ledger;
 
 pub(crate) struct Queue {
@@ -27,8 +25,6 @@ pub(crate) struct Queue {
     gate: Arc<Gate>,
     line: usize,
     occupancy: Arc<Occupancy>,
-    /// Calls that found a free slot and no queue, and so never went through the gate.
-    walk_ins: Striped<WalkIns>,
     /// A copy of what the ledger knows, for reading without its lock.
     pub(crate) sockets: AtomicUsize,
     pub(crate) speaks_http2: AtomicBool,
@@ -36,21 +32,10 @@ pub(crate) struct Queue {
     pub(crate) ledger_address: usize,
 }
 
-#[derive(Default)]
-struct WalkIns {
-    calls: Slab<Call>,
-    left: u32,
-}
-
-/// Marks the key of a walk-in, as against the ticket of a call that went through the gate.
-const WALK_IN: usize = 1 << (usize::BITS - 1);
-
-/// On a quiet route, one call in this many is timed for the shedder.
-const SAMPLE_EVERY: u32 = 16;
-
+/// What came of asking the gate.
 pub(crate) enum Admission {
     Granted,
-    Queued(Arc<Handle<Queue>>, usize),
+    Queued(u32),
     Refused(Error),
 }
 
@@ -70,7 +55,6 @@ impl Queue {
             gate,
             line,
             occupancy,
-            walk_ins: Striped::default(),
             sockets: AtomicUsize::new(0),
             speaks_http2: AtomicBool::new(false),
             ledger_address: std::ptr::from_ref(ledger).addr(),
@@ -90,56 +74,35 @@ impl Queue {
         Usage { sockets: self.sockets.load(Relaxed), ..self.gate.inspect(self.line).usage }
     }
 
+    /// Takes a slot without going through the gate, if one is free and there is no queue.
     #[inline]
-    pub(crate) fn admit(queue: Arc<Handle<Self>>, call: &Call) -> Admission {
-        if queue.config.adaptive.is_some() {
+    pub(crate) fn walk_in(&self) -> Option<SlotLimit> {
+        self.occupancy.try_take().then(|| self.slot_limit())
+    }
+
+    #[inline]
+    fn slot_limit(&self) -> SlotLimit {
+        SlotLimit { lane: self.lane.0, limit: self.limit().try_into().unwrap_or(u32::MAX) }
+    }
+
+    pub(crate) fn admit(self: &Arc<Self>, call: &mut Call) -> Admission {
+        if self.config.adaptive.is_some() {
             call.start_clock();
         }
-        let entry = queue.walk_in(call).unwrap_or_else(|| queue.gate.enter(queue.line, call));
-        let limit =
-            SlotLimit { lane: queue.lane.0, limit: queue.limit().try_into().unwrap_or(u32::MAX) };
-        match entry {
+        match self.gate.enter(self.line, call, call.budget().map(|budget| budget.head_by)) {
             Entry::Holding(ticket) => {
-                call.hold_slot(queue, ticket, limit, false);
+                call.hold_slot(Some(self.clone()), Some(ticket), self.slot_limit());
                 Admission::Granted
             }
-            Entry::Waiting { ticket, is_first } => {
-                if is_first {
-                    queue
-                        .walk_ins(usize::MAX)
-                        .iter()
-                        .for_each(|it| it.read_ahead(queue.config.read_ahead));
-                }
-                call.hold_slot(queue.clone(), ticket, limit, true);
-                Admission::Queued(queue, ticket)
+            Entry::Waiting(ticket) => {
+                call.hold_place(Some(self.clone()), ticket, self.slot_limit());
+                Admission::Queued(ticket)
             }
             Entry::Refused(kind) => {
-                call.turn_away(limit);
-                Admission::Refused(queue.error(call, kind))
+                call.turn_away(self.slot_limit());
+                Admission::Refused(self.error(call, kind))
             }
         }
-    }
-
-    #[inline]
-    fn walk_in(&self, call: &Call) -> Option<Entry> {
-        if !self.occupancy.try_take() {
-            return None;
-        }
-        let stripe = StripeKey::own();
-        let key = stripe.with_entry(self.walk_ins.lock(stripe).calls.insert(call.clone()));
-        // A first waiter that came in between has missed this call.
-        if self.occupancy.is_guarded() {
-            call.read_ahead(self.config.read_ahead);
-        }
-        Some(Entry::Holding(key.0 | WALK_IN))
-    }
-
-    fn walk_ins(&self, most_per_thread: usize) -> Vec<Call> {
-        let mut calls = Vec::new();
-        for stripe in self.walk_ins.each() {
-            calls.extend(stripe.calls.iter().take(most_per_thread).map(|(_, call)| call.clone()));
-        }
-        calls
     }
 
     /// How long `call` may wait, for a slot and a socket together.
@@ -154,7 +117,7 @@ impl Queue {
     /// Waits until `ticket` holds a slot. The call's record gives the ticket back in every case.
     pub(crate) async fn wait(
         &self,
-        ticket: usize,
+        ticket: u32,
         call: &Call,
         timeout: Option<Moment>,
     ) -> Result<(), Error> {
@@ -196,23 +159,24 @@ impl Queue {
 }
 
 impl SlotOwner for Queue {
-    #[inline]
-    fn release(&self, ticket: usize, end: &ExchangeEnd) {
-        if ticket & WALK_IN == 0 {
-            return self.gate.leave(ticket, end);
-        }
-        let key = StripeKey(ticket & !WALK_IN);
-        let mut stripe = self.walk_ins.lock(key);
-        let call = remove_and_shrink(&mut stripe.calls, key.entry());
-        stripe.left = (stripe.left + 1) % SAMPLE_EVERY;
-        let sampled = stripe.left == 0 && end.now.is_some();
-        drop(stripe);
-        if self.occupancy.give_back() || sampled {
-            self.gate.freed(self.line, &call, end);
+    fn release(&self, ticket: Option<u32>, end: &ExchangeEnd) {
+        match ticket {
+            Some(ticket) => self.gate.leave(ticket, end),
+            None => {
+                let sampled = end.budget.is_some() && self.occupancy.is_sample_due();
+                if self.occupancy.give_back() || sampled {
+                    self.gate.freed(self.line, end);
+                }
+            }
         }
     }
 
+    fn meet(&self, call: &Call) {
+        self.gate.meet(self.line, call);
+    }
+
     fn describe(&self) -> String {
+        self.gate.look_for_walk_ins();
         let seen = self.gate.inspect(self.line);
         let mut text = format!("{} of {} in use", seen.usage.in_use, seen.usage.limit);
         if let Some(lane) = &self.lane.1 {
@@ -224,8 +188,7 @@ impl SlotOwner for Queue {
         if seen.usage.waiting > 1 {
             _ = write!(text, ", {} waiting", seen.usage.waiting);
         }
-        let holders = [self.walk_ins(HOLDERS_INSPECTED), seen.oldest_holders].concat();
-        if let Some(since) = holders.iter().find_map(Call::unread_since) {
+        if let Some(since) = seen.oldest_holders.iter().find_map(Call::unread_since) {
             text.push_str(", an unread response holds a slot");
             if let Some(since) = since {
                 _ = write!(text, " for {}", Brief(since.elapsed()));

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::Request;
-use tower_outbound_core::internal::{Call, Handle, Mutex, RouteTable};
+use tower_outbound_core::internal::{Call, Found, Mutex, RouteTable, Sites};
 use tower_outbound_core::{RequestBody, Route};
 
 use crate::Usage;
@@ -20,6 +20,7 @@ pub(crate) struct Routes {
     config: Config,
     /// One table for each lane number.
     tables: Vec<RouteTable<Queue>>,
+    pub(crate) sites: Sites,
     /// With a total, all routes wait behind one lock. Without, each has its own.
     shared_gate: Option<Arc<Gate>>,
     changed: Mutex<ChangedLimits>,
@@ -40,6 +41,7 @@ impl Routes {
         let lanes = config.all_routes().map(|route| route.lanes.len()).max().unwrap_or(0);
         Self {
             tables: (0..=lanes).map(|_| RouteTable::default()).collect(),
+            sites: Sites::default(),
             shared_gate: config.total_calls.map(|total| Gate::new(Some(total))),
             changed: Mutex::default(),
             has_connector: AtomicBool::new(false),
@@ -61,11 +63,11 @@ impl Routes {
 
     /// The queue that `request` belongs in.
     #[inline]
-    pub(crate) fn queue_for(
+    pub(crate) fn queue_for<'a>(
         &self,
-        call: &Call,
+        call: &'a Call,
         request: &Request<RequestBody>,
-    ) -> Arc<Handle<Queue>> {
+    ) -> Found<'a, Queue> {
         if self.has_connector.load(Relaxed) {
             call.expect_sockets();
         }
@@ -75,7 +77,10 @@ impl Routes {
             if self.tables.len() > 1 { &self.config.routes.get(route).lanes[..] } else { &[] };
         let lane = lanes.iter().position(|lane| lane.matches(request));
         let lane = lane.map_or(0, |index| index + 1);
-        self.tables[lane].handle(route, || self.queue(route, lane))
+        let find = || self.queue(route, lane);
+        let is_origin = custom.is_none() && lane == 0;
+        let in_site = is_origin.then(|| call.site().slot_owner(&self.tables[0], find));
+        Found::new(in_site.flatten(), find)
     }
 
     #[inline]

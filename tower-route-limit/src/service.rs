@@ -1,10 +1,10 @@
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tower_outbound_core::internal::{Call, Forward, Handle, Leg, Role, Spare};
+use tower_outbound_core::internal::{Call, Forward, Leg, Next, Role, Spare, call_of};
 use tower_outbound_core::{BoxError, Error, HttpBody, HttpService, RequestBody, ResponseBody};
 use tower_service::Service;
 
@@ -17,7 +17,7 @@ use crate::routes::Routes;
 /// or its place in the queue in `call`, and makes the inner service ready once it has the slot.
 #[derive(Clone, Debug)]
 pub struct RouteLimit<S> {
-    inner: S,
+    inner: Next<S>,
     shared: Arc<Shared<S>>,
 }
 
@@ -31,26 +31,49 @@ impl<S: HttpService> RouteLimit<S> {
     tower_outbound_core::always_ready!();
 
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
-        Self { shared: Arc::new(Shared { routes, spare: Spare::new(&inner) }), inner }
+        let shared = Arc::new(Shared { routes, spare: Spare::new(&inner) });
+        Self { inner: Next::new::<Self>(Role::Limit, inner), shared }
     }
 
     #[inline(never)]
-    fn enqueue(
-        &self,
-        leg: Leg,
-        queue: Arc<Handle<Queue>>,
-        ticket: usize,
-        request: Request<RequestBody>,
+    fn through_gate(
+        &mut self,
+        mut leg: Leg,
+        queue: Arc<Queue>,
+        mut request: Request<RequestBody>,
     ) -> Forward<S::Future> {
-        let (waiter, shared) = (leg.share(), self.shared.clone());
-        let timeout = queue.timeout_from_now(leg.call());
-        leg.defer(async move {
+        leg.hold(&mut request);
+        let ticket = match queue.admit(leg.call_mut()) {
+            Admission::Granted => return leg.send(self.inner.service(), request),
+            Admission::Refused(error) => return leg.reject(request, error),
+            Admission::Queued(ticket) => ticket,
+        };
+        let (shared, timeout) = (self.shared.clone(), queue.timeout_from_now(leg.call()));
+        leg.defer(request, |waiter, request| async move {
             queue.wait(ticket, waiter.call(), timeout).await?;
             waiter.call().resume()?;
-            let forward = waiter.forward(&mut shared.spare.get(), request);
+            let forward = waiter.send(&mut shared.spare.get(), request);
             forward.await
         })
     }
+}
+
+/// Gives the call a slot if it can walk in, or else returns its queue. Also says whether the slot
+/// is released at the head.
+fn walk_in(
+    routes: &Routes,
+    leg: &mut Leg,
+    request: &Request<RequestBody>,
+) -> (Option<Arc<Queue>>, bool) {
+    let queue = routes.queue_for(leg.call(), request);
+    let (release_at_head, limit) = (queue.config.release_at_head, queue.walk_in());
+    let own = queue.into_own();
+    let Some(limit) = limit else {
+        return (Some(own.unwrap_or_else(|| routes.queue(leg.call().route(), 0))), release_at_head);
+    };
+    leg.call_mut().hold_slot(own.map(|queue| queue as _), None, limit);
+    leg.enlist();
+    (None, release_at_head)
 }
 
 impl<S: HttpService, B: HttpBody> Service<Request<B>> for RouteLimit<S> {
@@ -62,16 +85,14 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for RouteLimit<S> {
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut request = Call::carrier(request);
-        let leg = Leg::join(&mut request, Role::Limit);
-        let queue = self.shared.routes.queue_for(leg.call(), &request);
-        let release_at_head = queue.config.release_at_head;
-        let forward = match Queue::admit(queue, leg.call()) {
-            Admission::Granted => leg.forward(&mut self.inner, request),
-            Admission::Queued(queue, ticket) => self.enqueue(leg, queue, ticket, request),
-            Admission::Refused(error) => leg.reject(error),
+        let mut leg = Leg::join(&mut request, Role::Limit, &self.shared.routes.sites);
+        let (queue, release_at_head) = walk_in(&self.shared.routes, &mut leg, &request);
+        let forward = match queue {
+            None => leg.forward(&mut self.inner, request),
+            Some(queue) => self.through_gate(leg, queue, request),
         };
         ResponseFuture { forward, release_at_head }
     }
@@ -96,13 +117,16 @@ where
 {
     type Output = Result<Response<ResponseBody>, Error>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let answer = ready!(this.forward.as_mut().poll(cx));
-        if *this.release_at_head {
-            this.forward.call().release_slot();
+        let mut polled = this.forward.as_mut().poll_answer(cx);
+        if let Poll::Ready(answer) = &mut polled {
+            if *this.release_at_head {
+                call_of(answer).release_slot();
+            }
+            this.forward.conclude(answer);
         }
-        Poll::Ready(answer)
+        polled
     }
 }

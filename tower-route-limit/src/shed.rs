@@ -46,7 +46,7 @@ impl Shedder {
         let (Some(now), Some(sent_at)) = (end.now, end.sent_at) else { return };
         let held = now - sent_at;
         let deadline = budget.head_by.length();
-        let sample = match (end.ending, end.to_head) {
+        let sample = match (end.ending, end.to_head()) {
             // The deadline of a stream covers only its head.
             (_, Some(to_head)) if !budget.covers_body() => to_head,
             (Ending::Answered, _) => held,

@@ -66,11 +66,8 @@ impl Replay {
         if let Some(factory) = request.extensions().get::<BodyFactory>() {
             body = Source::Factory(factory.clone());
         } else if !request.body().is_end_stream() {
-            request.body_mut().map_content(|content| {
-                let (recording, reader) = Recording::start(content, cap);
-                body = Source::Recorded(recording);
-                reader
-            });
+            let (recording, reader) = Recording::start(std::mem::take(request.body_mut()), cap);
+            (body, *request.body_mut()) = (Source::Recorded(recording), RequestBody::new(reader));
         }
         Self {
             method: request.method().clone(),

@@ -1,19 +1,16 @@
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use castaway::cast;
 use http_body::{Body, Frame, SizeHint};
-use sync_wrapper::SyncWrapper;
 
-use super::{BoxBody, erase};
+use super::erased::{SyncBoxBody, erase_upload};
 use crate::call::Call;
-use crate::service::downcast;
-use crate::{CallReport, Error, ErrorKind, HttpBody, Route};
-
-/// hyper takes a frame of any size at once, and on HTTP/2 one more ahead. Unless a large frame
-/// ended in small slices, its upload would seem to have ended before it had begun.
-const TAIL: usize = 256 * 1024;
+use crate::leg::Duties;
+use crate::{BoxError, CallReport, Error, ErrorKind, HttpBody, Route};
 
 /// The request body that every layer hands to its inner service, whatever body it was given.
 ///
@@ -21,29 +18,24 @@ const TAIL: usize = 256 * 1024;
 /// trailers and size hints pass through. It is `Send`, `Sync` and `Unpin`, and empty by default.
 #[derive(Default)]
 pub struct RequestBody {
-    source: Option<Source>,
+    source: Option<SyncBoxBody>,
+    /// It has no source, and yet must never look complete.
+    failed: bool,
     call: Option<Call>,
-}
-
-struct Source {
-    /// `None` once it has failed, so that it never looks complete.
-    body: SyncWrapper<Option<BoxBody>>,
-    /// Kept here since `body` cannot be reached through a shared reference.
-    hint: SizeHint,
+    /// Present on the way from a layer that passed the call on to the one directly below it.
+    duties: Option<Duties>,
 }
 
 impl RequestBody {
     /// Wraps any body. Wrapping a `RequestBody` returns it as it is.
     #[inline]
     pub fn new(body: impl HttpBody) -> Self {
-        downcast(body).unwrap_or_else(Self::wrap)
+        cast!(body, RequestBody).unwrap_or_else(Self::wrap)
     }
 
     #[inline]
     pub(crate) fn wrap(body: impl HttpBody) -> Self {
-        let source = erase(body, TAIL)
-            .map(|body| Source { hint: body.size_hint(), body: SyncWrapper::new(Some(body)) });
-        Self { source, call: None }
+        Self { source: erase_upload(body), failed: false, call: None, duties: None }
     }
 
     #[doc(hidden)]
@@ -53,18 +45,25 @@ impl RequestBody {
     }
 
     #[inline]
-    pub(crate) fn link(&mut self, call: Call) {
-        self.call = Some(call);
+    pub(crate) fn link(&mut self, call: &Call) {
+        if !self.call.as_ref().is_some_and(|linked| linked.is(call)) {
+            self.call = Some(call.clone());
+        }
     }
 
-    /// Swaps the content for what `replace` makes of it, keeping the link to the call.
-    #[doc(hidden)]
-    pub fn map_content<B: HttpBody>(&mut self, replace: impl FnOnce(Self) -> B) {
-        let content = Self { source: self.source.take(), call: None };
-        self.source = Self::new(replace(content)).source.take();
-        if let (None, Some(call)) = (&self.source, &self.call) {
-            call.upload_ended();
-        }
+    pub(crate) fn unlink(&mut self) -> Option<Call> {
+        self.call.take()
+    }
+
+    #[inline]
+    pub(crate) fn pass(&mut self, call: Option<Call>, duties: Duties) {
+        (self.call, self.duties) = (call, Some(duties));
+    }
+
+    #[inline]
+    pub(crate) fn take_passed(&mut self) -> Option<(Call, Duties)> {
+        let duties = self.duties.take()?;
+        Some((self.call.take()?, duties))
     }
 
     fn error(&self) -> Error {
@@ -74,6 +73,20 @@ impl RequestBody {
                 Error::new(ErrorKind::RequestBody, Route::named("(no host)"), CallReport::new())
             }
         }
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: BoxError) -> Error {
+        (self.source, self.failed) = (None, true);
+        let error = match cause.downcast::<Error>() {
+            Ok(ours) if ours.kind() == ErrorKind::RequestBody => {
+                ours.with_route(self.error().route().clone())
+            }
+            Ok(other_call) => self.error().with_cause(Arc::new(*other_call)),
+            Err(foreign) => self.error().with_cause(foreign.into()),
+        };
+        self.call.iter().for_each(|call| call.upload_failed(&error));
+        error
     }
 }
 
@@ -86,12 +99,13 @@ impl Body for RequestBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let this = self.get_mut();
-        let Some(source) = &mut this.source else { return Poll::Ready(None) };
-        let slot = source.body.get_mut();
-        if this.call.as_ref().is_some_and(|call| !call.may_upload()) {
-            *slot = None;
+        if this.is_end_stream() {
+            return Poll::Ready(None);
         }
-        let Some(body) = slot else {
+        if this.call.as_ref().is_some_and(|call| !call.may_upload()) {
+            (this.source, this.failed) = (None, true);
+        }
+        let Some(body) = &mut this.source else {
             return Poll::Ready(Some(Err(this.error().with_note("the upload was abandoned"))));
         };
         let frame = match body.as_mut().poll_frame(cx) {
@@ -99,44 +113,35 @@ impl Body for RequestBody {
                 this.call.iter().for_each(|call| call.park_upload(cx.waker()));
                 return Poll::Pending;
             }
-            Poll::Ready(Some(Err(error))) => {
-                *slot = None;
-                let error = match error.downcast::<Error>() {
-                    Ok(ours) if ours.kind() == ErrorKind::RequestBody => {
-                        ours.with_route(this.error().route().clone())
-                    }
-                    Ok(other_call) => this.error().with_cause(std::sync::Arc::new(*other_call)),
-                    Err(foreign) => this.error().with_cause(foreign.into()),
-                };
-                this.call.iter().for_each(|call| call.upload_failed(&error));
-                return Poll::Ready(Some(Err(error)));
-            }
+            Poll::Ready(Some(Err(cause))) => return Poll::Ready(Some(Err(this.fail(cause)))),
             Poll::Ready(Some(Ok(frame))) => Some(frame),
             Poll::Ready(None) => None,
         };
         if frame.is_none() || body.is_end_stream() {
             this.source = None;
             this.call.iter().for_each(Call::upload_ended);
-        } else {
-            source.hint = body.size_hint();
         }
         Poll::Ready(frame.map(Ok))
     }
 
     #[inline]
     fn is_end_stream(&self) -> bool {
-        self.source.is_none()
+        self.source.is_none() && !self.failed
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.source.as_ref().map_or(SizeHint::with_exact(0), |source| source.hint)
+        match &self.source {
+            Some(body) => body.size_hint(),
+            None if self.failed => SizeHint::new(),
+            None => SizeHint::with_exact(0),
+        }
     }
 }
 
 impl Drop for RequestBody {
     #[inline]
     fn drop(&mut self) {
-        if let (Some(_), Some(call)) = (&self.source, &self.call) {
+        if let (false, Some(call)) = (self.is_end_stream(), &self.call) {
             call.upload_ended();
         }
     }

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use http::Response;
 use http_body::{Body, Frame, SizeHint};
 
 use crate::call::{Call, Ending};
@@ -113,15 +114,22 @@ impl ResponseBody {
     }
 
     #[inline]
-    pub(crate) fn belongs_to(&self, call: &Call) -> bool {
-        self.call.is(call)
+    pub(crate) fn call(&self) -> &Call {
+        &self.call
     }
 
+    /// Makes the end of the body of `response` the end of its call.
     #[inline]
-    pub(crate) fn set_ends_call(&mut self) {
-        self.ends_call = true;
-        if self.ended {
-            self.call.consumed();
+    pub(crate) fn let_end_call(response: &mut Response<Self>) {
+        let body = response.body_mut();
+        body.ends_call = true;
+        if body.ended {
+            body.call.consumed();
+        }
+        // tonic hides the body from its caller, but passes extensions on.
+        if body.call.is_grpc() {
+            let handle = body.handle();
+            response.extensions_mut().insert(handle);
         }
     }
 

@@ -1,22 +1,25 @@
 //! Child records: later attempts, hedges, and layers out of the usual order.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::Request;
 
 use super::{Call, Ending, Inherited, Role, State};
+use crate::site::Site;
 use crate::time::Moment;
 use crate::{Delivery, Phase, RequestBody, StopReason};
 
 impl Call {
-    fn open_child(&self, request: &mut Request<RequestBody>, role: Role) -> Self {
-        let observer = self.nearest_observer(&self.0.state.lock()).cloned();
+    fn open_child(&self, site: Arc<Site>, request: &Request<RequestBody>, role: Role) -> Self {
+        let state = self.0.state.lock();
         let inherited = Box::new(Inherited {
-            budget: self.budget().cloned(),
-            observer,
-            slot_owner: self.slot_owner(),
+            observer: self.nearest_observer(&state).cloned(),
+            slot_owner: self.nearest_slot_owner(&state).cloned(),
+            ..self.bequest(&state)
         });
-        let child = Self::open(request, role, Some(inherited), self.0.timed.load(Relaxed));
+        drop(state);
+        let child = Self::open(site, request, role, Some(inherited), self.0.timed.load(Relaxed));
         child.0.expects_sockets.store(self.expects_sockets(), Relaxed);
         child.0.hedge.store(self.is_hedge(), Relaxed);
         child
@@ -36,11 +39,16 @@ impl Call {
 
     /// Makes the record for a layer that cannot share this one.
     #[cold]
-    pub(super) fn nest(self, request: &mut Request<RequestBody>, role: Role) -> Self {
+    pub(super) fn nest(
+        self,
+        site: Arc<Site>,
+        request: &mut Request<RequestBody>,
+        role: Role,
+    ) -> Self {
         // Wrapped once more, so that both records see the upload.
         let body = std::mem::take(request.body_mut());
         *request.body_mut() = RequestBody::wrap(body);
-        let child = self.open_child(request, role);
+        let child = self.open_child(site, request, role);
         self.adopt(self.0.state.lock(), &child);
         child
     }
@@ -52,8 +60,15 @@ impl Call {
         if self.is_sealed() || state.report.delivery.is_unprocessed() {
             state.earlier = state.earlier.max(Delivery::PossiblyProcessed);
         }
-        let budget = self.budget()?.clone();
-        Some(Box::new(Inherited { budget: Some(budget), ..Inherited::default() }))
+        state.budget.map(|_| Box::new(self.bequest(&state)))
+    }
+
+    fn bequest(&self, state: &State) -> Inherited {
+        Inherited {
+            budget: state.budget,
+            rules: self.shared_rules().cloned(),
+            ..Inherited::default()
+        }
     }
 
     /// Notes that the retry layer is in the stack.
@@ -84,14 +99,14 @@ impl Call {
         (report.status, report.version, report.reused, report.dial) = (None, None, None, None);
         // The answer to the next attempt is a new response, with the whole budget for its head.
         state.response = super::Stage::Awaited;
-        if let Some(budget) = self.own_budget() {
+        if let Some(budget) = state.own_budget() {
             self.expire_by(&mut state, budget.head_by, crate::ErrorKind::DeadlineExceeded);
         }
     }
 
     /// Makes the record of an attempt: the first, or one after [`back_off`](Self::back_off).
-    pub(crate) fn open_attempt(&self, request: &mut Request<RequestBody>) -> Self {
-        let child = self.open_child(request, Role::Retry);
+    pub(crate) fn open_attempt(&self, request: &Request<RequestBody>) -> Self {
+        let child = self.open_child(self.0.site.clone(), request, Role::Retry);
         let mut state = self.0.state.lock();
         // The body is the child's now, and reports its end there.
         state.uploading = false;
@@ -103,8 +118,8 @@ impl Call {
     }
 
     /// Makes the record of an attempt that runs beside the current one.
-    pub(crate) fn open_hedge(&self, request: &mut Request<RequestBody>) -> Self {
-        let hedge = self.open_child(request, Role::Retry);
+    pub(crate) fn open_hedge(&self, request: &Request<RequestBody>) -> Self {
+        let hedge = self.open_child(self.0.site.clone(), request, Role::Retry);
         hedge.0.hedge.store(true, Relaxed);
         hedge
     }

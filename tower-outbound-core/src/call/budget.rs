@@ -7,11 +7,27 @@ use std::time::Duration;
 use std::{fmt, mem};
 
 use http::HeaderMap;
+use tokio::time::Instant;
 
-use super::{Call, Ending, Record, State};
+use super::{Call, Ending, State};
 use crate::alarm::{Alarm, set_alarm};
 use crate::time::{Moment, nanos};
 use crate::{ErrorKind, Phase};
+
+tokio::task_local! {
+    static SCOPED: Instant;
+}
+
+/// The deadline that the code being run passes on to its calls.
+#[inline]
+pub fn deadline_in_scope() -> Option<Instant> {
+    SCOPED.try_with(|deadline| *deadline).ok()
+}
+
+/// Runs `work` with `deadline` in scope.
+pub fn with_deadline<T>(deadline: Instant, work: impl FnOnce() -> T) -> T {
+    SCOPED.sync_scope(deadline, work)
+}
 
 /// When a timeout runs out, and how long it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,14 +66,12 @@ impl Expiry {
 }
 
 /// The time that a call has.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Budget {
     /// When the response head is due. Never later than `end_by`.
     pub head_by: Expiry,
     /// When the last byte is due.
     pub end_by: Option<Expiry>,
-    /// Caps on single phases.
-    pub rules: Option<Arc<Rules>>,
 }
 
 impl Budget {
@@ -99,39 +113,65 @@ impl Rules {
     }
 }
 
+impl State {
+    #[inline]
+    pub(super) fn own_budget(&self) -> Option<Budget> {
+        self.budget.filter(|_| self.enforced)
+    }
+}
+
 impl Call {
     /// The time that this call has, its own or inherited.
-    #[inline]
-    pub fn budget(&self) -> Option<&Budget> {
-        self.own_budget().or_else(|| self.0.inherited.as_ref()?.budget.as_ref())
+    pub fn budget(&self) -> Option<Budget> {
+        self.0.state.lock().budget
     }
 
+    /// The time that it had before any deadline layer of its own.
     #[inline]
-    pub(super) fn own_budget(&self) -> Option<&Budget> {
-        self.0.tightened.get().map(|budget| &**budget).or(self.0.budget.get())
+    pub fn inherited_budget(&self) -> Option<Budget> {
+        self.0.inherited.as_ref()?.budget
     }
 
-    /// The caps on its phases.
+    /// The caps on its phases, its own or inherited.
     #[inline]
     pub fn rules(&self) -> Option<&Rules> {
-        self.budget()?.rules.as_deref()
+        self.shared_rules().map(Arc::as_ref)
     }
 
-    /// Sets the budget, and ends the call when it runs out, whether or not anybody polls.
     #[inline]
-    pub fn enforce(&self, budget: Budget) {
-        let head_by = budget.head_by;
-        self.0.budget.get_or_init(|| budget);
-        self.expire_by(&mut self.0.state.lock(), head_by, ErrorKind::DeadlineExceeded);
+    pub(super) fn shared_rules(&self) -> Option<&Arc<Rules>> {
+        self.0.rules.get().or_else(|| self.0.inherited.as_ref()?.rules.as_ref())
     }
 
-    /// Adds a deadline that was learned only after the call was made.
-    pub fn tighten(&self, expiry: Expiry) {
-        let Some(budget) = self.own_budget() else { return };
-        let (head_by, end_by) =
-            (budget.head_by.min(expiry), Expiry::earliest(budget.end_by, Some(expiry)));
-        self.0.tightened.get_or_init(|| Box::new(Budget { head_by, end_by, ..budget.clone() }));
-        self.expire_by(&mut self.0.state.lock(), expiry, ErrorKind::DeadlineExceeded);
+    /// Sets the budget, which takes effect when the call is listed.
+    #[inline]
+    pub fn enforce(&mut self, budget: Budget, rules: Option<Arc<Rules>>) {
+        if let Some(rules) = rules {
+            self.0.rules.get_or_init(|| rules);
+        }
+        let state = &mut *self.edit();
+        (state.budget, state.enforced) = (Some(budget), true);
+        state.expiry = Some((budget.head_by, ErrorKind::DeadlineExceeded));
+    }
+
+    /// Takes in the deadline in scope. A call's first poll may be in a scope that its making was not
+    /// in, as it is behind a `Buffer`.
+    #[inline]
+    pub(crate) fn obey_scope(&self) {
+        if let Some(deadline) = deadline_in_scope() {
+            self.tighten(deadline.into());
+        }
+    }
+
+    fn tighten(&self, at: Moment) {
+        let mut state = self.0.state.lock();
+        let is_later = |budget: &Budget| budget.end_by.is_none_or(|known| at < known.at);
+        if let Some(budget) = state.own_budget().filter(is_later) {
+            let expiry = Expiry::ending(at, at - Moment::now());
+            state.budget =
+                Some(Budget { head_by: budget.head_by.min(expiry), end_by: Some(expiry) });
+            self.expire_by(&mut state, expiry, ErrorKind::DeadlineExceeded);
+        }
     }
 
     #[inline]
@@ -142,11 +182,18 @@ impl Call {
         }
     }
 
-    #[inline]
     fn arm(&self, state: &mut State) {
         let at = state.expiry.filter(|_| state.ending.is_none()).map(|(expiry, _)| expiry.at);
-        state.alarm = at.and_then(|at| set_alarm(at, self.0.clone()));
-        self.0.alarm_lost.store(at.is_some() && state.alarm.is_none(), Relaxed);
+        let alarm = at.and_then(|at| set_alarm(at, Arc::new(self.clone())));
+        self.set_alarm_lost(at.is_some() && alarm.is_none());
+        if alarm.is_some() || state.rare.is_some() {
+            state.rare().alarm = alarm;
+        }
+    }
+
+    #[inline]
+    pub(super) fn set_alarm_lost(&self, lost: bool) {
+        self.0.alarm_lost.store(lost, Relaxed);
     }
 
     /// Sets the alarm of a call that was made outside a runtime, or outlived it.
@@ -159,7 +206,7 @@ impl Call {
 
     /// Wakes `waker` when the call expires.
     #[inline]
-    pub fn wake_on_expiry(&self, waker: &Waker) {
+    pub(crate) fn wake_on_expiry(&self, waker: &Waker) {
         self.rearm_if_lost();
         let mut state = self.0.state.lock();
         if state.ending.is_some() {
@@ -200,7 +247,7 @@ impl Call {
     /// Switches from the deadline of the head to that of the body.
     #[inline]
     pub(super) fn expire_body(&self, state: &mut State) {
-        let own = self.own_budget();
+        let own = state.own_budget();
         if let Some(budget) = own.filter(|budget| !budget.covers_body())
             && state.expiry.is_some_and(|(expiry, _)| expiry == budget.head_by)
         {
@@ -216,6 +263,7 @@ impl Call {
 
     /// The first cap that the send in progress will hit.
     pub(crate) fn next_cap(&self, rules: &Rules) -> Option<(Expiry, ErrorKind)> {
+        rules.attempt.or(rules.head).or(rules.dial)?;
         let state = self.0.state.lock();
         let (since, report) = (state.since.filter(|_| state.child.is_none())?, &state.report);
         let attempt = (rules.attempt.zip(state.sent_at))
@@ -235,28 +283,25 @@ impl Call {
     }
 
     /// Tells the server how long the attempt that starts now may take.
-    #[inline]
-    pub(crate) fn announce(&self, headers: &mut HeaderMap) {
-        let Some(Budget { end_by, rules: Some(rules), .. }) = self.budget() else { return };
+    pub(crate) fn announce(&self, rules: &Rules, headers: &mut HeaderMap) {
         let Some(announce) = &rules.announce else { return };
-        let left = end_by.map(|expiry| expiry.at - Moment::now());
+        let left = self.budget().and_then(|budget| budget.end_by).map(|end| end.at - Moment::now());
         if let Some(left) = left.into_iter().chain(rules.whole_attempt()).min() {
             announce.announce(headers, left, self.0.grpc);
         }
     }
 }
 
-impl Alarm for Record {
+impl Alarm for Call {
     fn ring(self: Arc<Self>, now: Moment) {
-        let call = Call(self);
-        call.expire_if_due(now);
-        call.start_reading_ahead_if_due(now);
+        self.expire_if_due(now);
+        self.start_reading_ahead_if_due(now);
     }
 
     fn orphaned(&self) {
-        self.alarm_lost.store(true, Relaxed);
-        let waker = mem::take(&mut self.state.lock().waker);
-        let reader = self.download.try_lock().and_then(|mut download| download.reader.take());
+        self.set_alarm_lost(true);
+        let waker = mem::take(&mut self.0.state.lock().waker);
+        let reader = self.0.download.try_lock().and_then(|mut download| download.reader.take());
         waker.into_iter().chain(reader).for_each(Waker::wake);
     }
 }

@@ -3,12 +3,12 @@
 
 use std::future::poll_fn;
 use std::mem;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
-use http::response::Parts;
+use http::{HeaderMap, StatusCode, Version};
 use http_body::{Frame, SizeHint};
 
 use super::{Call, Ending, Stage, State};
@@ -106,46 +106,53 @@ impl Download {
 
 impl Call {
     /// Takes in the response to this call, and returns the body that its reader gets.
-    #[inline]
-    pub(crate) fn answer(&self, head: &Parts, body: Option<BoxBody>) -> ResponseBody {
+    pub(crate) fn answer(
+        self,
+        status: StatusCode,
+        version: Version,
+        body: Option<BoxBody>,
+    ) -> ResponseBody {
         let now = self.now();
         let mut download = self.0.download.lock();
         let mut state = self.0.state.lock();
         state.report.delivery = Delivery::Answered;
-        state.report.status = Some(head.status);
-        state.report.version = Some(head.version);
+        (state.report.status, state.report.version) = (Some(status), Some(version));
         let generation = download.generation.wrapping_add(1);
+        download.generation = generation;
         let late = now.filter(|now| state.expiry.is_some_and(|(expiry, _)| expiry.at <= *now));
         if late.is_some() || state.ending.is_some() {
-            download.generation = generation;
             drop((state, download));
             late.into_iter().for_each(|now| self.expire_if_due(now));
-            return ResponseBody::new(self.clone(), generation, false);
+            return ResponseBody::new(self, generation, false);
         }
         if state.child.is_none() {
             self.enter(&mut state, Phase::Body, now);
         }
-        state.to_head = now.zip(state.sent_at).map(|(now, sent_at)| now - sent_at);
+        state.head_at = now;
         self.expire_body(&mut state);
 
         let ended = body.is_none();
-        let expires = state.expiry.map(|(expiry, _)| expiry.at);
-        let fresh =
-            Download { body, generation, expires, last_progress: now, ..Download::default() };
-        let replaced = mem::replace(&mut *download, fresh);
+        let replaced = (mem::replace(&mut download.body, body), download.ahead.take());
+        (download.touched, download.last_progress, download.reader) = (false, now, None);
+        download.expires = state.expiry.map(|(expiry, _)| expiry.at);
         drop(download);
-        state.response = if ended { Stage::Received } else { Stage::Streaming };
-        let read_ahead = state.read_ahead as usize;
-        self.settle(state, now);
+        let read_ahead = if ended { 0 } else { state.read_ahead as usize };
+        if ended {
+            state.response = Stage::Received;
+            self.settle(state, now);
+        } else {
+            state.response = Stage::Streaming;
+            drop(state);
+        }
         drop(replaced);
 
-        if !ended && read_ahead > 0 {
+        if read_ahead > 0 {
             let cx = &mut Context::from_waker(Waker::noop());
             if self.fill(self.0.download.lock(), read_ahead, cx).is_pending() {
                 self.schedule_reading_ahead(&mut self.0.state.lock());
             }
         }
-        ResponseBody::new(self.clone(), generation, ended)
+        ResponseBody::new(self, generation, ended)
     }
 
     /// The next frame for the reader, and whether it was the last.
@@ -320,11 +327,12 @@ impl Call {
 
     fn schedule_reading_ahead(&self, state: &mut State) {
         if state.ending.is_none() {
-            state.rare().read_ahead_alarm = set_alarm(Moment::now() + READER_GRACE, self.0.clone());
+            state.rare().read_ahead_alarm =
+                set_alarm(Moment::now() + READER_GRACE, Arc::new(self.clone()));
         }
     }
 
-    pub(super) fn start_reading_ahead_if_due(self, now: Moment) {
+    pub(super) fn start_reading_ahead_if_due(&self, now: Moment) {
         let mut state = self.0.state.lock();
         let rare = state.rare.as_mut();
         let due = rare.and_then(|rare| rare.read_ahead_alarm.take_if(|alarm| alarm.at() <= now));
@@ -333,14 +341,14 @@ impl Call {
             return;
         }
         drop(state);
-        let generation = self.0.download.lock().generation;
+        let (call, generation) = (self.clone(), self.0.download.lock().generation);
         tokio::spawn(poll_fn(move |cx| {
-            let mut download = self.0.download.lock();
+            let mut download = call.0.download.lock();
             if download.generation != generation || download.body.is_none() {
                 return Poll::Ready(());
             }
             download.ahead.get_or_insert_default().task = Some(cx.waker().clone());
-            self.fill(download, cap, cx).map(drop)
+            call.fill(download, cap, cx).map(drop)
         }));
     }
 

@@ -22,13 +22,13 @@ struct Holdings {
 
 impl Holdings {
     #[inline]
-    fn give_back(self, now: Option<Moment>) {
+    fn give_back(self, call: &Call, now: Option<Moment>) {
         // The socket first, so that the call that gets the slot finds it idle.
         if let Some((lease, parting)) = self.lease {
             lease.end(parting, now);
         }
         if let Some(slot) = self.slot {
-            slot.release();
+            slot.release(call);
         }
         if let Some(upload) = self.upload {
             upload.wake();
@@ -74,7 +74,7 @@ impl Call {
             self.stop_clock(&mut state, now);
         }
         drop(state);
-        holdings.give_back(now);
+        holdings.give_back(self, now);
     }
 
     /// Ends the exchange if both directions are done, and then the call if its response was read.
@@ -89,7 +89,7 @@ impl Call {
         }
         let holdings = self.take_holdings(&mut state, Ending::Answered, now);
         drop(state);
-        holdings.give_back(now);
+        holdings.give_back(self, now);
     }
 
     pub(crate) fn upload_ended(&self) {
@@ -128,7 +128,7 @@ impl Call {
         if !state.uploading || !state.report.status.is_some_and(|status| status.is_success()) {
             return false;
         }
-        if let Some(end_by) = self.budget().and_then(|budget| budget.end_by) {
+        if let Some(end_by) = state.budget.and_then(|budget| budget.end_by) {
             self.expire_by(&mut state, end_by, ErrorKind::DeadlineExceeded);
         }
         // An HTTP/2 upload occupies no socket, and hyper never lets go of one that has stalled.
@@ -166,15 +166,22 @@ impl Call {
         let holdings = self.take_holdings(&mut state, ending, now);
         self.stop_clock(&mut state, now);
         state.report.total = now.zip(self.0.started).map(|(now, started)| now - started);
-        let alarm = state.alarm.take();
-        let read_ahead = state.rare.as_mut().and_then(|rare| rare.read_ahead_alarm.take());
+        let listing = state.listing.take();
+        let alarms =
+            state.rare.as_mut().map(|rare| (rare.alarm.take(), rare.read_ahead_alarm.take()));
         let observed = state.observer.take().zip(now);
         let report = observed.is_some().then(|| self.report_at(&state, None));
         drop(state);
-        drop((alarm, read_ahead));
-        holdings.give_back(now);
-        if let (Some(((observer, key), now)), Some(report)) = (observed, &report) {
-            observer.finished(key, ending, report, now);
+        drop((listing, alarms));
+        holdings.give_back(self, now);
+        if let (Some(((hook, key), now)), Some(report)) = (observed, &report) {
+            hook.get(&self.0.site.observer).finished(
+                key,
+                ending,
+                report,
+                self.0.started.unwrap_or(now),
+                now,
+            );
         }
     }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::{Call, Stage, State};
-use crate::table::Handle;
+use super::{Budget, Call, Stage, State};
+use crate::site::Binding;
 use crate::time::Moment;
 use crate::{CallReport, Delivery, ErrorKind, Phase, Route};
 
@@ -38,16 +38,28 @@ pub struct ExchangeEnd {
     pub now: Option<Moment>,
     /// When the request left the queue.
     pub sent_at: Option<Moment>,
-    /// From `sent_at` to the response head.
-    pub to_head: Option<Duration>,
+    /// When the response head arrived.
+    pub head_at: Option<Moment>,
+    /// The time that the call had.
+    pub budget: Option<Budget>,
     /// The status of the response.
     pub status: Option<StatusCode>,
 }
 
+impl ExchangeEnd {
+    /// From leaving the queue to the response head.
+    pub fn to_head(&self) -> Option<Duration> {
+        Some(self.head_at? - self.sent_at?)
+    }
+}
+
 /// A queue that has given a call a place, and later a slot.
 pub trait SlotOwner: Any + Send + Sync {
-    /// Takes back the place or slot `key`.
-    fn release(&self, key: usize, end: &ExchangeEnd);
+    /// Takes back a place or slot.
+    fn release(&self, ticket: Option<u32>, end: &ExchangeEnd);
+
+    /// Learns of a call that has a slot and no ticket, and may [give it one](Call::give_ticket).
+    fn meet(&self, call: &Call);
 
     /// Says who holds the slots, for the error of a call that expired in the queue.
     fn describe(&self) -> String;
@@ -81,58 +93,54 @@ pub enum CallEvent {
 }
 
 /// Watches calls.
-pub trait CallObserver: Send + Sync {
+pub trait CallObserver: Any + Send + Sync {
     /// The route under which it counts its calls.
     fn route(&self) -> &Route;
 
-    /// Reports an event of the call `key`. It must not touch the call, which may be locked.
-    fn event(&self, key: usize, event: CallEvent);
+    /// The address of those counts, which tells them from another layer's.
+    fn address(&self) -> usize;
 
-    /// Reports, once, that the call `key` has ended.
-    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Moment);
+    /// Reports an event of a call. It must not touch the call, which may be locked.
+    fn event(&self, event: CallEvent);
+
+    /// Reports, once, that a call has ended. `note` is what was given to [`Call::observe`].
+    fn finished(&self, note: u8, ending: Ending, report: &CallReport, began: Moment, now: Moment);
 }
 
-impl<T: SlotOwner> SlotOwner for Handle<T> {
+/// A layer's state, or `None` for the one that the call's site holds.
+pub(super) struct Hook<D: ?Sized>(Option<Arc<D>>);
+
+impl<D: ?Sized> Hook<D> {
     #[inline]
-    fn release(&self, key: usize, end: &ExchangeEnd) {
-        self.0.release(key, end);
-    }
-
-    fn describe(&self) -> String {
-        self.0.describe()
-    }
-}
-
-impl<T: CallObserver> CallObserver for Handle<T> {
-    fn route(&self) -> &Route {
-        self.0.route()
-    }
-
-    fn event(&self, key: usize, event: CallEvent) {
-        self.0.event(key, event);
-    }
-
-    #[inline]
-    fn finished(&self, key: usize, ending: Ending, report: &CallReport, now: Moment) {
-        self.0.finished(key, ending, report, now);
+    pub(super) fn get<'a>(&'a self, in_site: &'a Binding<D>) -> &'a Arc<D> {
+        self.0.as_ref().unwrap_or_else(|| in_site.state())
     }
 }
 
 impl Call {
-    /// Reports this call to `observer` under `key`.
+    /// Reports this call to `own`, or else to the observer that its site holds.
     #[inline]
-    pub fn observe(&self, observer: Arc<dyn CallObserver>, key: usize) {
-        self.0.state.lock().observer = Some((observer, key));
+    pub fn observe(&mut self, own: Option<Arc<dyn CallObserver>>, note: u8) {
+        self.edit().observer = Some((Hook(own), note));
     }
 
     /// The observer of this call or of the one that it serves.
-    pub(super) fn nearest_observer<'a>(&'a self, state: &'a State) -> Option<&'a super::Observer> {
-        state.observer.as_ref().or_else(|| self.0.inherited.as_ref()?.observer.as_ref())
+    pub(super) fn nearest_observer<'a>(
+        &'a self,
+        state: &'a State,
+    ) -> Option<&'a Arc<dyn CallObserver>> {
+        let own = state.observer.as_ref().map(|(hook, _)| hook.get(&self.0.site.observer));
+        own.or_else(|| self.0.inherited.as_ref()?.observer.as_ref())
+    }
+
+    /// The [address](CallObserver::address) of this record's own observer, until the call ends.
+    pub fn observer_address(&self) -> Option<usize> {
+        Some(self.0.state.lock().observer.as_ref()?.0.get(&self.0.site.observer).address())
     }
 
     /// The route under which the call is counted.
     pub fn observed_route(&self) -> Option<Route> {
-        Some(self.nearest_observer(&self.0.state.lock())?.0.route().clone())
+        Some(self.nearest_observer(&self.0.state.lock())?.route().clone())
     }
 
     /// Tells the observer, if there is one.
@@ -141,8 +149,8 @@ impl Call {
     }
 
     pub(super) fn emit_locked(&self, state: &State, event: CallEvent) {
-        if let Some((observer, key)) = self.nearest_observer(state) {
-            observer.event(*key, event);
+        if let Some(observer) = self.nearest_observer(state) {
+            observer.event(event);
         }
     }
 
@@ -151,24 +159,50 @@ impl Call {
         self.0.state.lock().report.server = Some(time);
     }
 
-    /// Keeps the place `key` in `owner` until the exchange ends.
-    ///
-    /// With `queued`, the call waits there until [`resume`](Self::resume).
+    /// Keeps a slot until the exchange ends: in `own`, or else in the queue that its site holds.
     #[inline]
-    pub fn hold_slot(&self, owner: Arc<dyn SlotOwner>, key: usize, limit: SlotLimit, queued: bool) {
-        let mut state = self.0.state.lock();
-        state.report.limit = Some(limit);
-        state.slot = Some((owner, key));
-        if state.response == Stage::Closed {
-            // The call expired in a buffer between two layers.
-            let slot = state.take_slot(Ending::Cancelled, None);
-            drop(state);
-            slot.into_iter().for_each(HeldSlot::release);
-        } else if queued {
-            self.hold_back(&mut state, Phase::Queue);
-        } else if state.since.is_some() {
-            state.report.charge(Phase::Queue, Duration::ZERO);
+    pub fn hold_slot(
+        &mut self,
+        own: Option<Arc<dyn SlotOwner>>,
+        ticket: Option<u32>,
+        limit: SlotLimit,
+    ) {
+        let mut state = self.edit();
+        let too_late = state.keep_slot(own, ticket, limit);
+        if state.since.is_some() {
+            state.report.charge(Phase::Queue, 0);
         }
+        drop(state);
+        if let Some(slot) = too_late {
+            slot.release(self);
+        }
+    }
+
+    /// Like [`hold_slot`](Self::hold_slot), for a place where it waits until [`resume`](Self::resume).
+    pub fn hold_place(&self, own: Option<Arc<dyn SlotOwner>>, ticket: u32, limit: SlotLimit) {
+        let mut state = self.0.state.lock();
+        match state.keep_slot(own, Some(ticket), limit) {
+            None => self.hold_back(&mut state, Phase::Queue),
+            Some(too_late) => {
+                drop(state);
+                too_late.release(self);
+            }
+        }
+    }
+
+    pub(super) fn introduce(&self) {
+        let state = self.0.state.lock();
+        let Some((hook, None)) = &state.slot else { return };
+        let owner = hook.get(&self.0.site.slot_owner).clone();
+        drop(state);
+        owner.meet(self);
+    }
+
+    /// Gives a ticket to a call that has a slot without one. `false` if it no longer does.
+    pub fn give_ticket(&self, ticket: u32) -> bool {
+        let Some((_, unknown @ None)) = &mut self.0.state.lock().slot else { return false };
+        *unknown = Some(ticket);
+        true
     }
 
     /// Notes that the limit turned the call away without a wait.
@@ -182,31 +216,52 @@ impl Call {
     /// Gives the slot back before the exchange has ended.
     pub fn release_slot(&self) {
         let slot = self.0.state.lock().take_slot(Ending::Answered, self.now());
-        slot.into_iter().for_each(HeldSlot::release);
+        slot.into_iter().for_each(|slot| slot.release(self));
     }
 
     /// The queue in which this call, or the one that it serves, has its slot.
     pub fn slot_owner(&self) -> Option<Arc<dyn SlotOwner>> {
-        let own = self.0.state.lock().slot.as_ref().map(|(owner, _)| owner.clone());
-        own.or_else(|| self.0.inherited.as_ref()?.slot_owner.clone())
+        self.nearest_slot_owner(&self.0.state.lock()).cloned()
+    }
+
+    pub(super) fn nearest_slot_owner<'a>(
+        &'a self,
+        state: &'a State,
+    ) -> Option<&'a Arc<dyn SlotOwner>> {
+        let own = state.slot.as_ref().map(|(hook, _)| hook.get(&self.0.site.slot_owner));
+        own.or_else(|| self.0.inherited.as_ref()?.slot_owner.as_ref())
     }
 }
 
 /// A slot on its way back to its owner.
-pub(super) struct HeldSlot(Arc<dyn SlotOwner>, usize, ExchangeEnd);
+pub(super) struct HeldSlot(Hook<dyn SlotOwner>, Option<u32>, ExchangeEnd);
 
 impl HeldSlot {
     #[inline]
-    pub(super) fn release(self) {
-        self.0.release(self.1, &self.2);
+    pub(super) fn release(&self, call: &Call) {
+        self.0.get(&call.0.site.slot_owner).release(self.1, &self.2);
     }
 }
 
 impl State {
+    /// Returns the slot if the call expired on its way here, in a buffer between two layers.
+    #[inline]
+    fn keep_slot(
+        &mut self,
+        own: Option<Arc<dyn SlotOwner>>,
+        ticket: Option<u32>,
+        limit: SlotLimit,
+    ) -> Option<HeldSlot> {
+        self.report.limit = Some(limit);
+        self.slot = Some((Hook(own), ticket));
+        if self.response == Stage::Closed { self.take_slot(Ending::Cancelled, None) } else { None }
+    }
+
     #[inline]
     pub(super) fn take_slot(&mut self, ending: Ending, now: Option<Moment>) -> Option<HeldSlot> {
-        let (owner, key) = self.slot.take()?;
-        let (sent_at, to_head, status) = (self.sent_at, self.to_head, self.report.status);
-        Some(HeldSlot(owner, key, ExchangeEnd { ending, now, sent_at, to_head, status }))
+        let (hook, ticket) = self.slot.take()?;
+        let Self { sent_at, head_at, budget, .. } = *self;
+        let status = self.report.status;
+        Some(HeldSlot(hook, ticket, ExchangeEnd { ending, now, sent_at, head_at, budget, status }))
     }
 }

@@ -13,26 +13,32 @@ mod download;
 mod ending;
 mod hooks;
 mod progress;
+mod roster;
 mod scope;
 
 use std::fmt;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
-use std::time::Duration;
 
+use castaway::cast;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderValue, Method, Request, Version};
 use http_body::Body;
 
-pub use budget::{Announce, Budget, Expiry, Rules};
+pub use budget::{Announce, Budget, Expiry, Rules, deadline_in_scope, with_deadline};
 use download::Download;
+use hooks::Hook;
 pub use hooks::{CallEvent, CallObserver, Ending, ExchangeEnd, SlotLimit, SlotOwner};
+use roster::Listing;
+pub(crate) use scope::Scope;
 
 use crate::alarm::AlarmGuard;
+use crate::site::{Site, Sites};
 use crate::socket::Lease;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 use crate::time::Moment;
 use crate::{CallReport, Delivery, Error, ErrorKind, HttpBody, RequestBody, Route, StopReason};
 
@@ -53,20 +59,18 @@ pub enum Role {
 const SEALED: u8 = u8::MAX;
 
 /// A shared handle to a call's record.
+///
+/// This `Arc` tells with a plain load whether it is the only one, which spares new calls the lock.
 #[derive(Clone)]
-pub struct Call(Arc<Record>);
-
-type Observer = (Arc<dyn CallObserver>, usize);
+pub struct Call(triomphe::Arc<Record>);
 
 struct Record {
-    route: Route,
+    site: Arc<Site>,
     grpc: bool,
     /// Absent unless a layer needs times, which saves reading the clock.
     started: Option<Moment>,
     inherited: Option<Box<Inherited>>,
-    budget: OnceLock<Budget>,
-    /// Takes the place of `budget` if a sooner deadline is learned after the call was made.
-    tightened: OnceLock<Box<Budget>>,
+    rules: OnceLock<Arc<Rules>>,
     innermost: AtomicU8,
     timed: AtomicBool,
     retrying: AtomicBool,
@@ -86,7 +90,8 @@ struct Record {
 #[derive(Default)]
 struct Inherited {
     budget: Option<Budget>,
-    observer: Option<Observer>,
+    rules: Option<Arc<Rules>>,
+    observer: Option<Arc<dyn CallObserver>>,
     slot_owner: Option<Arc<dyn SlotOwner>>,
 }
 
@@ -104,7 +109,7 @@ struct State {
     /// When the current phase began. `None` while it is not being timed.
     since: Option<Moment>,
     sent_at: Option<Moment>,
-    to_head: Option<Duration>,
+    head_at: Option<Moment>,
     /// The delivery of the attempts before the current one.
     earlier: Delivery,
     response: Stage,
@@ -117,12 +122,16 @@ struct State {
     changed_socket: bool,
     ending: Option<Ending>,
     read_ahead: u32,
-    observer: Option<Observer>,
-    slot: Option<(Arc<dyn SlotOwner>, usize)>,
+    observer: Option<(Hook<dyn CallObserver>, u8)>,
+    /// With its ticket, unless the slot's owner does not know of the call.
+    slot: Option<(Hook<dyn SlotOwner>, Option<u32>)>,
     lease: Option<Lease>,
     child: Option<Call>,
+    budget: Option<Budget>,
+    /// The budget is this record's own, not that of the call which it serves.
+    enforced: bool,
     expiry: Option<(Expiry, ErrorKind)>,
-    alarm: Option<AlarmGuard>,
+    listing: Option<Listing>,
     waker: Option<Waker>,
     rare: Option<Box<Rare>>,
 }
@@ -131,6 +140,8 @@ struct State {
 #[derive(Default)]
 struct Rare {
     hedge: Option<Call>,
+    /// For an expiry other than the one with which the call was listed.
+    alarm: Option<AlarmGuard>,
     read_ahead_alarm: Option<AlarmGuard>,
     upload_waker: Option<Waker>,
     upload_error: Option<Error>,
@@ -140,6 +151,34 @@ struct Rare {
 impl State {
     fn rare(&mut self) -> &mut Rare {
         self.rare.get_or_insert_default()
+    }
+}
+
+/// A record's state, locked only if the record is shared.
+enum Edit<'a> {
+    Unshared(&'a mut State),
+    Locked(MutexGuard<'a, State>),
+}
+
+impl Deref for Edit<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        match self {
+            Self::Unshared(state) => state,
+            Self::Locked(state) => state,
+        }
+    }
+}
+
+impl DerefMut for Edit<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        match self {
+            Self::Unshared(state) => state,
+            Self::Locked(state) => state,
+        }
     }
 }
 
@@ -162,45 +201,51 @@ fn must_be_read(request: &Request<RequestBody>) -> bool {
 }
 
 impl Call {
-    /// Finds or makes the record of `request`. Also says whether it was made here.
-    #[inline]
-    pub(crate) fn join(request: &mut Request<RequestBody>, role: Role) -> (Self, bool) {
+    /// Takes the record out of `request`, or makes one. Also says whether it was made here.
+    pub(crate) fn join(
+        request: &mut Request<RequestBody>,
+        role: Role,
+        sites: &Sites,
+    ) -> (Self, bool) {
         match request.body().call() {
-            Some(call) if call.admits(role, request) => {
-                call.0.innermost.store(role as u8, Relaxed);
-                (call.clone(), false)
-            }
-            Some(parent) => (parent.clone().nest(request, role), true),
             None => {
                 let inherited = Self::with_current(Self::bequeath);
-                (Self::open(request, role, inherited, false), true)
+                (Self::open(sites.get(request.uri()), request, role, inherited, false), true)
             }
+            Some(call)
+                if call.0.innermost.load(Relaxed) < role as u8
+                    && call.0.site.serves(request.uri()) =>
+            {
+                call.admit(role);
+                (request.body_mut().unlink().expect("just seen"), false)
+            }
+            Some(parent) => (parent.clone().nest(sites.get(request.uri()), request, role), true),
         }
     }
 
+    /// Notes that the layer with `role` shares this record.
     #[inline]
-    fn admits(&self, role: Role, request: &Request<RequestBody>) -> bool {
-        self.0.innermost.load(Relaxed) < role as u8 && self.0.route.serves(request.uri())
+    pub(crate) fn admit(&self, role: Role) {
+        self.0.innermost.store(role as u8, Relaxed);
     }
 
     fn open(
-        request: &mut Request<RequestBody>,
+        site: Arc<Site>,
+        request: &Request<RequestBody>,
         role: Role,
         inherited: Option<Box<Inherited>>,
         timed: bool,
     ) -> Self {
-        let timed = timed
-            || role <= Role::Deadline
-            || inherited.as_ref().is_some_and(|i| i.budget.is_some());
+        let budget = inherited.as_ref().and_then(|inherited| inherited.budget);
+        let timed = timed || role <= Role::Deadline || budget.is_some();
         let started = timed.then(Moment::now);
         let has_upload = !request.body().is_end_stream();
-        let call = Self(Arc::new(Record {
-            route: Route::from_uri(request.uri()),
+        Self(triomphe::Arc::new(Record {
+            site,
             grpc: is_grpc(request),
             started,
             inherited,
-            budget: OnceLock::new(),
-            tightened: OnceLock::new(),
+            rules: OnceLock::new(),
             innermost: AtomicU8::new(role as u8),
             timed: AtomicBool::new(timed),
             retrying: AtomicBool::new(false),
@@ -216,7 +261,7 @@ impl Call {
                 report: CallReport::new(),
                 since: started,
                 sent_at: started,
-                to_head: None,
+                head_at: None,
                 earlier: Delivery::NeverSent,
                 response: Stage::Awaited,
                 has_upload: has_upload && must_be_read(request),
@@ -231,33 +276,55 @@ impl Call {
                 slot: None,
                 lease: None,
                 child: None,
+                budget,
+                enforced: false,
                 expiry: None,
-                alarm: None,
+                listing: None,
                 waker: None,
                 rare: None,
             }),
             download: Mutex::new(Download::default()),
-        }));
-        request.body_mut().link(call.clone());
-        call
+        }))
+    }
+
+    /// The state, if no other handle refers to the record.
+    #[inline]
+    fn unshared(&mut self) -> Option<&mut State> {
+        Some(triomphe::Arc::get_mut(&mut self.0)?.state.get_mut())
+    }
+
+    #[inline]
+    fn edit(&mut self) -> Edit<'_> {
+        if self.0.is_unique() {
+            Edit::Unshared(self.unshared().expect("only this handle could share it"))
+        } else {
+            Edit::Locked(self.0.state.lock())
+        }
     }
 
     /// Gives `request` the body type that carries a record.
     #[inline(always)]
     pub fn carrier<B: HttpBody>(request: Request<B>) -> Request<RequestBody> {
-        crate::service::downcast(request).unwrap_or_else(|request| request.map(RequestBody::wrap))
+        cast!(request, Request<RequestBody>)
+            .unwrap_or_else(|request| request.map(RequestBody::wrap))
     }
 
     /// Whether both handles refer to one record.
     #[inline]
     pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        triomphe::Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// The origin that the request's URI names.
     #[inline]
     pub fn route(&self) -> &Route {
-        &self.0.route
+        self.0.site.route()
+    }
+
+    /// Where the layers find their states of that route.
+    #[inline]
+    pub fn site(&self) -> &Site {
+        &self.0.site
     }
 
     /// Whether the request is gRPC, by its content type.
@@ -324,7 +391,7 @@ impl Call {
         if let Some(now) = now {
             report.total = self.0.started.map(|started| now - started);
             if let Some(since) = state.since {
-                report.charge(report.phase, now - since);
+                report.charge(report.phase, now.nanos_since(since));
             }
         }
         if self.0.retrying.load(Relaxed) {
@@ -344,7 +411,7 @@ impl Call {
 
     /// An error of this call, as things stand.
     pub fn error(&self, kind: ErrorKind) -> Error {
-        Error::new(kind, self.0.route.clone(), self.report())
+        Error::new(kind, self.route().clone(), self.report())
     }
 
     /// Brings an error from further in up to date with what this record knows.
@@ -359,7 +426,7 @@ impl Call {
 
 impl fmt::Debug for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Call").field("route", &self.0.route).finish_non_exhaustive()
+        f.debug_struct("Call").field("route", self.route()).finish_non_exhaustive()
     }
 }
 

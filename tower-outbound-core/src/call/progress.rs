@@ -27,8 +27,8 @@ impl Call {
     #[inline]
     pub(super) fn stop_clock(&self, state: &mut State, now: Option<Moment>) {
         if let Some(since) = state.since.take() {
-            let time = now.unwrap_or_else(Moment::now) - since;
-            state.report.charge(state.report.phase, time);
+            let nanos = now.unwrap_or_else(Moment::now).nanos_since(since);
+            state.report.charge(state.report.phase, nanos);
         }
         if std::mem::take(&mut state.queued) {
             self.emit_locked(state, CallEvent::Dequeued);
@@ -70,8 +70,8 @@ impl Call {
     /// Lets a request that waited go on, unless its time is up.
     pub fn resume(&self) -> Result<(), Error> {
         let now = self.now();
-        let due = self.budget().map(|budget| budget.head_by);
         let mut state = self.0.state.lock();
+        let due = state.budget.map(|budget| budget.head_by);
         if let Some(due) = due.filter(|due| Some(due.at) <= now) {
             drop(state);
             return Err(self.error(ErrorKind::DeadlineExceeded).with_timeout(due.length()));

@@ -1,17 +1,19 @@
 //! The future at the heart of every layer.
 
 use std::fmt;
+use std::mem;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
+use castaway::cast;
 use http::Response;
 use pin_project_lite::pin_project;
 use sync_wrapper::SyncWrapper;
 
-use super::{Answer, Leg};
-use crate::body::erase;
+use super::{Answer, Leg, Sending, call_of, held};
+use crate::body::erase_download;
 use crate::call::{Call, Ending, Expiry};
-use crate::service::downcast;
+use crate::service::is_our_body;
 use crate::{BoxError, Error, ErrorKind, HttpBody, ResponseBody, transport};
 
 type Deferred = Pin<Box<dyn Future<Output = Answer> + Send>>;
@@ -50,39 +52,37 @@ impl<F> Forward<F> {
         Self { step: Step::Rejected { error: Some(error) }, leg }
     }
 
-    /// The call.
-    #[inline]
+    /// The call, until the answer, of a future made by [`Leg::send`].
     pub fn call(&self) -> &Call {
-        &self.leg.call
+        self.leg.call()
+    }
+
+    /// Holds the call of `answer` again, so that it is cancelled if this future is dropped.
+    pub fn hold(self: Pin<&mut Self>, answer: &Answer) {
+        self.project().leg.call.get_or_insert_with(|| call_of(answer).clone());
     }
 
     /// Carries on with `work`, in place of the answer that [`poll_answer`](Self::poll_answer) gave.
-    pub fn defer(self: Pin<&mut Self>, work: impl Future<Output = Answer> + Send + 'static) {
-        self.project().step.set(Step::Deferred { work: SyncWrapper::new(Box::pin(work)) });
+    pub fn defer<W: Future<Output = Answer> + Send + 'static>(
+        mut self: Pin<&mut Self>,
+        answer: Answer,
+        work: impl FnOnce(Call, Answer) -> W,
+    ) {
+        self.as_mut().hold(&answer);
+        let work = SyncWrapper::new(Box::pin(work(self.call().clone(), answer)) as Deferred);
+        self.project().step.set(Step::Deferred { work });
     }
 
     /// Makes `answer` this layer's result.
     #[inline(always)]
-    pub fn conclude(self: Pin<&mut Self>, mut answer: Answer) -> Answer {
+    pub fn conclude(self: Pin<&mut Self>, answer: &mut Answer) {
         let leg = self.project().leg;
-        leg.concluded = true;
-        match &mut answer {
-            Ok(response) if leg.owner => {
-                response.body_mut().set_ends_call();
-                // tonic hides the body from its caller, but passes extensions on.
-                if leg.call.is_grpc() {
-                    response.extensions_mut().insert(leg.call.handle());
-                }
-            }
-            Ok(_) => {}
-            Err(error) => {
-                if leg.owner {
-                    leg.call.finish(Ending::Failed(error.kind()));
-                }
-                leg.call.refresh(error);
-            }
+        leg.call = None;
+        match answer {
+            Ok(response) if leg.owner => ResponseBody::let_end_call(response),
+            Err(error) if leg.outermost => leg.conclude_failure(error),
+            _ => {}
         }
-        answer
     }
 }
 
@@ -94,89 +94,121 @@ where
 {
     /// Polls for the inner service's answer, without yet making it this layer's result.
     #[inline(always)]
-    pub fn poll_answer(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
+    pub fn poll_answer(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
+        let this = self.as_mut().project();
+        if is_our_body::<B>()
+            && this.leg.call.is_none()
+            && let StepProjection::Sent { future } = this.step.project()
+        {
+            return cast!(future.poll(cx), Poll<Answer>)
+                .unwrap_or_else(|_| unreachable!("a call is passed only to a layer of ours"));
+        }
+        self.poll_held(cx)
+    }
+
+    #[inline(never)]
+    fn poll_held(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
         let this = self.project();
         let (mut step, leg) = (this.step, this.leg);
-        if leg.call.is_over() {
+        let call = leg.call.as_ref().expect("polled after completion");
+        if leg.duties.wake && !mem::replace(&mut leg.polled, true) {
+            call.obey_scope();
+        }
+        let error = if call.is_over() {
             step.set(Step::Done);
             leg.abandon(Ending::Cancelled);
-            return Poll::Ready(Err(leg.call.ended_error()));
-        }
-        let answer = match step.as_mut().project() {
-            StepProjection::Sent { future } => match ready!(leg.poll_sent(future, cx)) {
-                Ok(Ok(response)) => Ok(leg.accept(response)),
-                Ok(Err(cause)) => Err(leg.failed(cause)),
-                Err((expiry, kind)) => {
-                    step.set(Step::Done);
-                    leg.abandon(Ending::Failed(kind));
-                    Err(leg.call.error(kind).with_timeout(expiry.length()))
+            leg.call().ended_error()
+        } else {
+            match step.as_mut().project() {
+                StepProjection::Sent { future } => {
+                    let scope = leg.scope();
+                    let polled = future.poll(cx);
+                    drop(scope);
+                    match (leg.cap_hit(polled.is_ready(), cx), polled) {
+                        (None, Poll::Pending) => return leg.pending(cx),
+                        (None, Poll::Ready(Ok(response))) => {
+                            step.set(Step::Done);
+                            return Poll::Ready(Ok(leg.accept(response)));
+                        }
+                        (None, Poll::Ready(Err(cause))) => leg.failed(cause),
+                        (Some((expiry, kind)), late) => {
+                            drop(late);
+                            step.set(Step::Done);
+                            leg.abandon(Ending::Failed(kind));
+                            leg.call().error(kind).with_timeout(expiry.length())
+                        }
+                    }
                 }
-            },
-            StepProjection::Deferred { work } => {
-                ready!(work.get_mut().as_mut().poll(cx)).map(|response| leg.accept(response))
+                StepProjection::Deferred { work } => match work.get_mut().as_mut().poll(cx) {
+                    Poll::Pending => return leg.pending(cx),
+                    Poll::Ready(Ok(response)) => {
+                        step.set(Step::Done);
+                        return Poll::Ready(Ok(leg.accept(response)));
+                    }
+                    Poll::Ready(Err(error)) => error,
+                },
+                StepProjection::Rejected { error } => error.take().expect("set until `Done`"),
+                StepProjection::Done => unreachable!("the call went with the answer"),
             }
-            StepProjection::Rejected { error } => Err(error.take().expect("set until `Done`")),
-            StepProjection::Done => panic!("polled after completion"),
         };
         step.set(Step::Done);
-        leg.sending = None;
-        Poll::Ready(answer)
+        leg.sending = Sending::default();
+        Poll::Ready(Err(error.with_call(leg.call.take())))
     }
 }
 
 impl Leg {
-    /// The inner future's output, or the cap that it hit.
-    #[inline(always)]
-    fn poll_sent<F: Future>(
-        &mut self,
-        future: Pin<&mut F>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<F::Output, (Expiry, ErrorKind)>> {
-        let innermost = self.is_innermost();
-        let (call, sending) = (&self.call, self.sending.as_mut().expect("set when sent"));
-        let scoped = sending.is_edge() || self.owner;
-        let polled = if scoped { call.scope(|| future.poll(cx)) } else { future.poll(cx) };
-        if !innermost {
-            return polled.map(Ok);
-        }
-        sending.after_poll(call);
-        match polled {
-            Poll::Ready(output) => Poll::Ready(sending.overdue(call).map_or(Ok(output), Err)),
-            Poll::Pending => sending.poll_cap(call, cx).map(Err),
-        }
-    }
-
-    #[inline(always)]
-    fn accept<B: HttpBody>(&mut self, response: Response<B>) -> Response<ResponseBody> {
-        match downcast::<Response<ResponseBody>, _>(response) {
-            Ok(response) if response.body().belongs_to(&self.call) => response,
-            Ok(response) => self.adopt(response),
-            Err(response) => self.adopt(response),
-        }
-    }
-
-    /// Moves a body that is not yet this call's into its record.
+    /// The cap that the send has hit, as of the poll that just ended.
     #[inline]
-    fn adopt<B: HttpBody>(&mut self, response: Response<B>) -> Response<ResponseBody> {
-        let (mut head, body) = response.into_parts();
-        if let Some(sending) = &mut self.sending {
-            sending.answered(&self.call, &mut head);
+    fn cap_hit(&mut self, is_ready: bool, cx: &mut Context<'_>) -> Option<(Expiry, ErrorKind)> {
+        if !self.is_innermost() {
+            return None;
         }
-        let body = self.call.answer(&head, erase(body, usize::MAX));
-        Response::from_parts(head, body)
+        self.sending.after_poll(held(&self.call), is_ready, cx)
+    }
+
+    #[inline]
+    fn pending(&self, cx: &mut Context<'_>) -> Poll<Answer> {
+        if self.duties.wake {
+            self.call().wake_on_expiry(cx.waker());
+        }
+        Poll::Pending
+    }
+
+    /// Sends the call up with `response`, whose body moves into the record unless it is there.
+    #[inline(always)]
+    fn accept<B: HttpBody>(&mut self, mut response: Response<B>) -> Response<ResponseBody> {
+        if cast!(response.body(), &ResponseBody).is_ok_and(|body| body.call().is(self.call())) {
+            self.call = None;
+            return cast!(response, Response<ResponseBody>).unwrap_or_else(|_| unreachable!());
+        }
+        self.sending.answered(held(&self.call), &mut response);
+        let (status, version) = (response.status(), response.version());
+        response.map(|body| {
+            let body = erase_download(body);
+            self.call.take().expect("held until now").answer(status, version, body)
+        })
     }
 
     #[cold]
     fn failed<E: Into<BoxError> + 'static>(&mut self, cause: E) -> Error {
-        let innermost = self.is_innermost();
-        let Some(sending) = self.sending.as_mut().filter(|_| innermost) else {
-            return downcast(cause)
-                .unwrap_or_else(|e| transport::layer_error(&self.call, e.into()));
-        };
-        let mut error = sending.failed(&self.call, cause.into());
-        self.call.close_exchange(Ending::Failed(error.kind()));
-        self.call.refresh(&mut error);
+        let call = held(&self.call);
+        if !self.is_innermost() {
+            return cast!(cause, Error).unwrap_or_else(|e| transport::layer_error(call, e.into()));
+        }
+        let mut error = self.sending.failed(call, cause.into());
+        call.close_exchange(Ending::Failed(error.kind()));
+        call.refresh(&mut error);
         error
+    }
+
+    #[cold]
+    fn conclude_failure(&self, error: &mut Error) {
+        let call = error.0.call.take().expect("sent up with the error");
+        if self.owner {
+            call.finish(Ending::Failed(error.kind()));
+        }
+        call.refresh(error);
     }
 }
 
@@ -190,13 +222,16 @@ where
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
-        let answer = ready!(self.as_mut().poll_answer(cx));
-        Poll::Ready(self.conclude(answer))
+        let mut polled = self.as_mut().poll_answer(cx);
+        if let Poll::Ready(answer) = &mut polled {
+            self.conclude(answer);
+        }
+        polled
     }
 }
 
 impl<F> fmt::Debug for Forward<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.leg.call.fmt(f)
+        f.debug_struct("Forward").field("role", &self.leg.role).finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::response::Parts;
+use http::HeaderMap;
 
 use super::{Dial, Socket};
 use crate::Error;
@@ -105,7 +105,7 @@ pub trait SocketKeeper: Send + Sync {
     /// `call` took the socket, which was unused until then.
     fn taken(&self, call: &Call);
     /// A response head arrived.
-    fn answered(&self, head: &Parts);
+    fn answered(&self, headers: &HeaderMap);
     /// A call is done with the socket. Another may have it already.
     fn released(&self, now: Moment);
     /// The socket failed a call in the way of one that died in the pool.

@@ -14,8 +14,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use atomic_waker::AtomicWaker;
-use http::response::Parts;
-use http::{StatusCode, Uri, Version};
+use http::{Response, StatusCode, Uri, Version};
 use slab::Slab;
 
 pub use connector::{Connector, ConnectorLayer, DialError};
@@ -246,13 +245,14 @@ impl Socket {
         self.tell_keepers(|keeper| keeper.proved_stale(self));
     }
 
-    pub(crate) fn answered(&self, head: &Parts) {
+    pub(crate) fn answered<B>(&self, response: &Response<B>) {
+        let status = response.status();
         let mut state = self.state.lock();
         state.answered = true;
-        let upgraded = (head.status == StatusCode::SWITCHING_PROTOCOLS || head.status.is_success())
-            && head.extensions.get::<hyper::upgrade::OnUpgrade>().is_some();
+        let upgraded = (status == StatusCode::SWITCHING_PROTOCOLS || status.is_success())
+            && response.extensions().get::<hyper::upgrade::OnUpgrade>().is_some();
         let protocol =
-            if head.version == Version::HTTP_2 { Protocol::Http2 } else { Protocol::Http1 };
+            if response.version() == Version::HTTP_2 { Protocol::Http2 } else { Protocol::Http1 };
         let upgraded = upgraded && state.status == SocketStatus::Active;
         let status = if upgraded { SocketStatus::Upgraded } else { state.status };
         state.move_to(status, protocol);
@@ -261,7 +261,7 @@ impl Socket {
             self.tell_keepers(|keeper| keeper.gone());
             self.forget_keepers();
         } else {
-            self.tell_keepers(|keeper| keeper.answered(head));
+            self.tell_keepers(|keeper| keeper.answered(response.headers()));
         }
     }
 

@@ -45,7 +45,7 @@ pub(crate) trait Sink: fmt::Debug + Send + Sync {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Label {
     None,
-    Method(&'static str),
+    Method(MethodLabel),
     Status(StatusCode),
     ErrorType(&'static str),
     ErrorStatus(StatusCode),
@@ -66,7 +66,7 @@ impl Label {
             Self::ErrorStatus(status) => {
                 return Some(("error.type", Value::Text(status.as_str().into())));
             }
-            Self::Method(method) => ("http.request.method", method),
+            Self::Method(method) => ("http.request.method", method.as_str()),
             Self::ErrorType(kind) => ("error.type", kind),
             Self::State(state) => ("http.connection.state", state),
             Self::Protocol(Protocol::Http2) => ("network.protocol.version", "2"),
@@ -79,11 +79,24 @@ impl Label {
     }
 }
 
-#[inline]
-pub(crate) fn method_label(method: &Method) -> &'static str {
-    const KNOWN: [&str; 10] =
-        ["GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
-    KNOWN.into_iter().find(|known| *known == method.as_str()).unwrap_or(OTHER)
+const METHODS: [&str; 10] =
+    ["GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
+
+/// A known method, or any other.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct MethodLabel(pub(crate) u8);
+
+impl MethodLabel {
+    #[inline]
+    pub(crate) fn of(method: &Method) -> Self {
+        let method = method.as_str();
+        Self(METHODS.iter().position(|known| *known == method).unwrap_or(METHODS.len()) as u8)
+    }
+
+    #[inline]
+    pub(crate) fn as_str(self) -> &'static str {
+        METHODS.get(usize::from(self.0)).unwrap_or(&OTHER)
+    }
 }
 
 pub(crate) struct Exporter {
@@ -163,7 +176,7 @@ impl RouteSeries {
         }
     }
 
-    pub(crate) fn call_ended(&self, method: &'static str, ending: Ending, report: &CallReport) {
+    pub(crate) fn call_ended(&self, method: MethodLabel, ending: Ending, report: &CallReport) {
         self.measure(Instrument::ActiveRequests, [], -1.0);
         let error = match (ending, report.status()) {
             (Ending::Failed(kind), _) => Label::ErrorType(kind.as_str()),

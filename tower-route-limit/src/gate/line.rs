@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tower_outbound_core::internal::{Call, ExchangeEnd, Moment};
+use tower_outbound_core::internal::{ExchangeEnd, Expiry, Moment};
 
 use super::list::List;
 use super::occupancy::Occupancy;
@@ -72,14 +72,13 @@ impl Line {
         }
     }
 
-    pub(super) fn shed_at(&mut self, call: &Call) -> Option<Moment> {
-        self.shedder.as_mut()?.give_up_at(call.budget()?.head_by)
+    pub(super) fn shed_at(&mut self, due: Option<Expiry>) -> Option<Moment> {
+        self.shedder.as_mut()?.give_up_at(due?)
     }
 
     /// Takes in how long an exchange took, and how it ended.
-    pub(super) fn learn(&mut self, call: &Call, end: &ExchangeEnd) {
-        if let (Some(shedder), Some(budget), Some(now)) =
-            (&mut self.shedder, call.budget(), end.now)
+    pub(super) fn learn(&mut self, end: &ExchangeEnd) {
+        if let (Some(shedder), Some(budget), Some(now)) = (&mut self.shedder, &end.budget, end.now)
         {
             shedder.record(end, budget);
             if self.waiters.len() > 0 {

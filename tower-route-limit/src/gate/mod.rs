@@ -10,57 +10,79 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tower_outbound_core::internal::{
-    Alarm, AlarmGuard, Call, ExchangeEnd, Moment, Mutex, set_alarm,
+    Alarm, AlarmGuard, Call, ExchangeEnd, Expiry, Moment, Mutex, set_alarm,
 };
 
 pub(crate) use occupancy::Occupancy;
-pub(crate) use slots::{Entry, HOLDERS_INSPECTED, Inspection, Turn};
+pub(crate) use slots::{Entry, Inspection, Turn};
 use slots::{Slots, Wakeups};
 
 use crate::config::QueueConfig;
 
-/// How long a woken waiter of an unfair line has to come, before the next is woken too.
-const NUDGE_AFTER: Duration = Duration::from_millis(2);
+/// How long a woken waiter of an unfair line has to come, before the next is woken too. Also how
+/// long a queue stands before the calls that walked in ahead of it are looked for.
+const PATIENCE: Duration = Duration::from_millis(2);
 
 /// The slots of one route, or with a total those of all routes.
-pub(crate) struct Gate(Mutex<(Slots, Option<AlarmGuard>)>);
+pub(crate) struct Gate(Mutex<State>);
+
+struct State {
+    slots: Slots,
+    alarm: Option<AlarmGuard>,
+    /// When walk-ins were last looked for, for the sake of an error message.
+    looked: Option<Moment>,
+}
 
 impl Gate {
     pub(crate) fn new(total: Option<usize>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new((Slots::new(total), None))))
+        Arc::new(Self(Mutex::new(State { slots: Slots::new(total), alarm: None, looked: None })))
     }
 
     pub(crate) fn add_line(&self, config: &QueueConfig) -> (usize, Arc<Occupancy>) {
-        self.0.lock().0.add_line(config)
+        self.0.lock().slots.add_line(config)
     }
 
     pub(crate) fn remove_line(&self, line: usize) {
-        self.0.lock().0.remove_line(line);
+        self.0.lock().slots.remove_line(line);
     }
 
     pub(crate) fn inspect(&self, line: usize) -> Inspection {
-        self.0.lock().0.inspect(line)
+        self.0.lock().slots.inspect(line)
     }
 
     pub(crate) fn adapted_lately(&self, line: usize) -> bool {
-        self.0.lock().0.adapted_lately(line)
+        self.0.lock().slots.adapted_lately(line)
     }
 
-    #[inline]
-    pub(crate) fn enter(&self, line: usize, call: &Call) -> Entry {
-        self.0.lock().0.enter(line, call)
+    pub(crate) fn enter(self: &Arc<Self>, line: usize, call: &Call, due: Option<Expiry>) -> Entry {
+        self.change(|slots, _| slots.enter(line, call, due))
     }
 
-    pub(crate) fn poll_turn(&self, ticket: usize, call: &Call, waker: &Waker) -> Turn {
-        self.0.lock().0.poll_turn(ticket, call, waker)
+    /// Any thread of any runtime may come here, so this sets no alarm.
+    pub(crate) fn meet(&self, line: usize, call: &Call) {
+        self.0.lock().slots.meet(line, call);
     }
 
-    pub(crate) fn leave(self: &Arc<Self>, ticket: usize, end: &ExchangeEnd) {
-        self.change(|slots, wakeups| slots.leave(ticket, end, wakeups));
+    /// Makes the holders of all slots known, but not for every call of a flood that is turned away.
+    pub(crate) fn look_for_walk_ins(&self) {
+        let mut state = self.0.lock();
+        if state.slots.has_walk_ins() && state.looked.is_none_or(|at| at.elapsed() >= PATIENCE) {
+            state.looked = Some(Moment::now());
+            drop(state);
+            Call::introduce_all();
+        }
     }
 
-    pub(crate) fn freed(self: &Arc<Self>, line: usize, call: &Call, end: &ExchangeEnd) {
-        self.change(|slots, wakeups| slots.freed(line, call, end, wakeups));
+    pub(crate) fn poll_turn(&self, ticket: u32, call: &Call, waker: &Waker) -> Turn {
+        self.0.lock().slots.poll_turn(ticket as usize, call, waker)
+    }
+
+    pub(crate) fn leave(self: &Arc<Self>, ticket: u32, end: &ExchangeEnd) {
+        self.change(|slots, wakeups| slots.leave(ticket as usize, end, wakeups));
+    }
+
+    pub(crate) fn freed(self: &Arc<Self>, line: usize, end: &ExchangeEnd) {
+        self.change(|slots, wakeups| slots.freed(line, end, wakeups));
     }
 
     pub(crate) fn set_limit(self: &Arc<Self>, line: usize, limit: impl FnOnce() -> usize) {
@@ -71,33 +93,45 @@ impl Gate {
         self.change(|slots, wakeups| slots.set_total(total, wakeups));
     }
 
-    /// What `change` returns is dropped only once the lock is free.
     #[inline]
-    fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut Slots, &mut Wakeups) -> T) {
+    fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut Slots, &mut Wakeups) -> T) -> T {
         let mut wakeups = Wakeups::default();
-        let mut guard = self.0.lock();
-        let (slots, nudge) = &mut *guard;
-        let leftover = change(slots, &mut wakeups);
-        if slots.has_unclaimed() && nudge.is_none() {
-            *nudge = set_alarm(Moment::now() + NUDGE_AFTER, self.clone());
+        let mut state = self.0.lock();
+        let State { slots, alarm, .. } = &mut *state;
+        let result = change(slots, &mut wakeups);
+        let mut cannot_wait = false;
+        if alarm.is_none() && (slots.has_unclaimed() || slots.has_unasked()) {
+            *alarm = set_alarm(Moment::now() + PATIENCE, self.clone());
             // With no runtime to set a timer in, nobody may be left waiting on another.
-            while nudge.is_none() && slots.has_unclaimed() {
+            cannot_wait = alarm.is_none();
+            while cannot_wait && slots.has_unclaimed() {
                 slots.nudge(&mut wakeups);
             }
         }
-        drop(guard);
-        drop(leftover);
+        drop(state);
         wakeups.wake();
+        if cannot_wait {
+            self.ask_walk_ins_to_read_ahead();
+        }
+        result
+    }
+
+    fn ask_walk_ins_to_read_ahead(&self) {
+        if self.0.lock().slots.has_unasked() {
+            Call::introduce_all();
+            self.0.lock().slots.ask_holders_to_read_ahead();
+        }
     }
 }
 
 impl Alarm for Gate {
     fn ring(self: Arc<Self>, _: Moment) {
-        self.0.lock().1 = None;
+        self.ask_walk_ins_to_read_ahead();
+        self.0.lock().alarm = None;
         self.change(Slots::nudge);
     }
 
     fn orphaned(&self) {
-        self.0.lock().1 = None;
+        self.0.lock().alarm = None;
     }
 }

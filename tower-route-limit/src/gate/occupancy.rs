@@ -1,6 +1,7 @@
 //! A line's limit and the slots in use, which calls can take and give back without the gate's lock.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use tower_outbound_core::internal::AtomicUsize;
 
@@ -8,15 +9,24 @@ use tower_outbound_core::internal::AtomicUsize;
 const GUARDED: usize = 1;
 const SLOT: usize = 2;
 
+/// On a quiet route, one call in this many is timed for the shedder.
+const SAMPLE_EVERY: u32 = 16;
+
 #[repr(align(64))]
 pub(crate) struct Occupancy {
     word: AtomicUsize,
     limit: AtomicUsize,
+    /// Threads may lose each other's counts, which only thins the sample.
+    since_sample: AtomicU32,
 }
 
 impl Occupancy {
     pub(super) fn new(limit: usize, guarded: bool) -> Self {
-        Self { word: AtomicUsize::new(usize::from(guarded)), limit: AtomicUsize::new(limit) }
+        Self {
+            word: AtomicUsize::new(usize::from(guarded)),
+            limit: AtomicUsize::new(limit),
+            since_sample: AtomicU32::new(0),
+        }
     }
 
     #[inline]
@@ -33,7 +43,7 @@ impl Occupancy {
     }
 
     #[inline]
-    pub(crate) fn is_guarded(&self) -> bool {
+    fn is_guarded(&self) -> bool {
         self.word.load(SeqCst) & GUARDED != 0
     }
 
@@ -50,6 +60,13 @@ impl Occupancy {
     pub(crate) fn give_back(&self) -> bool {
         let word = self.word.fetch_sub(SLOT, SeqCst);
         word & GUARDED != 0 || word / SLOT > self.limit() / 2
+    }
+
+    #[inline]
+    pub(crate) fn is_sample_due(&self) -> bool {
+        let count = (self.since_sample.load(Relaxed) + 1) % SAMPLE_EVERY;
+        self.since_sample.store(count, Relaxed);
+        count == 0
     }
 
     /// For the holder of the gate's lock, like the two below.

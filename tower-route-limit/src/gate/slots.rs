@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use slab::Slab;
 use tower_outbound_core::ErrorKind;
-use tower_outbound_core::internal::{Call, ExchangeEnd, Moment, remove_and_shrink};
+use tower_outbound_core::internal::{Call, ExchangeEnd, Expiry, Moment, remove_and_shrink};
 
 use super::line::Line;
 use super::list::{List, Node};
@@ -16,12 +16,12 @@ use crate::config::QueueConfig;
 use crate::{Fairness, Usage};
 
 /// How many holders an error message looks through for an unread response.
-pub(crate) const HOLDERS_INSPECTED: usize = 8;
+const HOLDERS_INSPECTED: usize = 8;
 
 pub(super) struct Slots {
     tickets: Slab<Node<Ticket>>,
     lines: Slab<Line>,
-    /// Calls that got their slot here, oldest first. Those not yet asked to read ahead are at the end.
+    /// Calls with a slot and a ticket, oldest first. Those not yet asked to read ahead are last.
     holders: List,
     total: usize,
     has_total: bool,
@@ -39,13 +39,13 @@ struct Ticket {
 }
 
 enum Status {
-    Waiting { waker: Option<Waker>, woken_in: Option<u32> },
+    Waiting { waker: Option<Waker>, woken_in: Option<u32>, due: Option<Expiry> },
     Holding { claimed: bool, reads_ahead: bool },
 }
 
 pub(crate) enum Entry {
-    Holding(usize),
-    Waiting { ticket: usize, is_first: bool },
+    Holding(u32),
+    Waiting(u32),
     Refused(ErrorKind),
 }
 
@@ -113,10 +113,10 @@ impl Slots {
         self.unclaimed.retain(|other| *other != id);
     }
 
-    pub(super) fn enter(&mut self, id: usize, call: &Call) -> Entry {
+    pub(super) fn enter(&mut self, id: usize, call: &Call, due: Option<Expiry>) -> Entry {
         self.lines[id].occupancy.guard();
         let has_room = self.lines[id].has_room_for(None) && self.holders.len() < self.total;
-        let entry = if has_room { self.admit(id, call) } else { self.enqueue(id, call) };
+        let entry = if has_room { self.admit(id, call) } else { self.enqueue(id, call, due) };
         self.lines[id].unguard_if_calm();
         entry
     }
@@ -125,41 +125,70 @@ impl Slots {
         let status = Status::Holding { claimed: true, reads_ahead: false };
         let key = self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
         self.hold(id, key);
-        Entry::Holding(key)
+        Entry::Holding(key as u32)
+    }
+
+    /// Gives a ticket to a call that walked in.
+    pub(super) fn meet(&mut self, id: usize, call: &Call) {
+        if call.give_ticket(self.tickets.vacant_key() as u32) {
+            let status = Status::Holding { claimed: true, reads_ahead: false };
+            let key =
+                self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
+            self.holders.push(&mut self.tickets, key);
+        }
+    }
+
+    /// The only line of a gate without a total, if calls without a ticket hold some of its slots.
+    fn line_with_walk_ins(&self) -> Option<&Line> {
+        let line = self.lines.get(0).filter(|_| !self.has_total)?;
+        (line.occupancy.in_use() > self.holders.len()).then_some(line)
+    }
+
+    pub(super) fn has_walk_ins(&self) -> bool {
+        self.line_with_walk_ins().is_some()
+    }
+
+    /// Whether calls wait for slots whose holders have yet to be asked to read ahead.
+    #[inline]
+    pub(super) fn has_unasked(&self) -> bool {
+        let is_unasked = |key: usize| {
+            matches!(self.tickets[key].value.status, Status::Holding { reads_ahead: false, .. })
+        };
+        self.waiting > 0
+            && (self.line_with_walk_ins().is_some_and(|line| line.read_ahead > 0)
+                || self.holders.last().is_some_and(is_unasked))
     }
 
     #[inline]
     fn hold(&mut self, id: usize, key: usize) {
         self.lines[id].occupancy.take();
         self.holders.push(&mut self.tickets, key);
-        if self.waiting > 0 {
-            self.ask_holders_to_read_ahead();
-        }
+        self.ask_holders_to_read_ahead();
     }
 
-    fn enqueue(&mut self, id: usize, call: &Call) -> Entry {
+    fn enqueue(&mut self, id: usize, call: &Call, due: Option<Expiry>) -> Entry {
         let line = &mut self.lines[id];
         if line.waiters.len() >= line.max_queue || call.is_hedge() {
             return Entry::Refused(ErrorKind::QueueFull);
         }
-        if let (Some(shedder), Some(budget)) = (&mut line.shedder, call.budget()) {
+        if let (Some(shedder), Some(due)) = (&mut line.shedder, due) {
             let now = Moment::now();
-            shedder.saturated(now, budget.head_by.length());
-            if line.shed_at(call).is_some_and(|at| at <= now) {
+            shedder.saturated(now, due.length());
+            if line.shed_at(Some(due)).is_some_and(|at| at <= now) {
                 return Entry::Refused(ErrorKind::Shed);
             }
         }
-        let status = Status::Waiting { waker: None, woken_in: None };
+        let status = Status::Waiting { waker: None, woken_in: None, due };
         let key = self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
         line.waiters.push(&mut self.tickets, key);
         self.waiting += 1;
         self.offer_turn(id);
         self.ask_holders_to_read_ahead();
-        Entry::Waiting { ticket: key, is_first: self.lines[id].waiters.len() == 1 }
+        Entry::Waiting(key as u32)
     }
 
-    fn ask_holders_to_read_ahead(&mut self) {
-        let mut next = self.holders.last();
+    pub(super) fn ask_holders_to_read_ahead(&mut self) {
+        let mut next = self.holders.last().filter(|_| self.waiting > 0);
         while let Some(key) = next {
             next = List::before(&self.tickets, key);
             let ticket = &mut self.tickets[key].value;
@@ -185,12 +214,12 @@ impl Slots {
             {
                 self.grant(id, key, true);
             }
-            Status::Waiting { waker: known, woken_in } => {
+            Status::Waiting { waker: known, woken_in, due } => {
                 line.woken -= usize::from(woken_in.take() == Some(line.round));
                 if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
                     *known = Some(waker.clone());
                 }
-                let shed_at = line.shed_at(call);
+                let shed_at = line.shed_at(*due);
                 self.offer_turn(id);
                 return Turn::Waiting { shed_at };
             }
@@ -204,7 +233,7 @@ impl Slots {
         line.waiters.remove(&mut self.tickets, key);
         self.waiting -= 1;
         match mem::replace(&mut self.tickets[key].value.status, status) {
-            Status::Waiting { waker, woken_in } => {
+            Status::Waiting { waker, woken_in, .. } => {
                 line.woken -= usize::from(woken_in == Some(line.round));
                 waker
             }
@@ -225,7 +254,7 @@ impl Slots {
         let (id, line) = (ticket.line, &mut self.lines[ticket.line]);
         if let Status::Holding { claimed, .. } = ticket.status {
             if claimed {
-                line.learn(&ticket.call, end);
+                line.learn(end);
             }
             line.occupancy.give_back();
             self.holders.remove(&mut self.tickets, key);
@@ -238,15 +267,9 @@ impl Slots {
         remove_and_shrink(&mut self.tickets, key).value.call
     }
 
-    /// Passes on a slot that `call` took and gave back without the lock.
-    pub(super) fn freed(
-        &mut self,
-        id: usize,
-        call: &Call,
-        end: &ExchangeEnd,
-        wakeups: &mut Wakeups,
-    ) {
-        self.lines[id].learn(call, end);
+    /// Passes on a slot that was taken and given back without the lock.
+    pub(super) fn freed(&mut self, id: usize, end: &ExchangeEnd, wakeups: &mut Wakeups) {
+        self.lines[id].learn(end);
         self.offer_turn(id);
         self.dispatch(wakeups);
     }
@@ -284,7 +307,7 @@ impl Slots {
         while let Some(key) = next.filter(|_| line.woken < line.free()) {
             next = List::after(&self.tickets, key);
             all_woken = next.is_none();
-            if let Status::Waiting { waker, woken_in: woken_in @ None } =
+            if let Status::Waiting { waker, woken_in: woken_in @ None, .. } =
                 &mut self.tickets[key].value.status
             {
                 *woken_in = Some(line.round);

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use http::response::Parts;
+use http::HeaderMap;
 use tower_outbound_core::internal::{
     Alarm, AlarmGuard, Call, Moment, Mutex, Socket, SocketKeeper, set_alarm,
 };
@@ -101,8 +101,8 @@ impl SocketKeeper for Keeper {
         self.ledger.taken(self, call);
     }
 
-    fn answered(&self, head: &Parts) {
-        let Some(safe) = keep_alive::safe_idle_time(&head.headers) else { return };
+    fn answered(&self, headers: &HeaderMap) {
+        let Some(safe) = keep_alive::safe_idle_time(headers) else { return };
         let mut state = self.state.lock();
         let timeout = safe.min(state.queue.config.idle_timeout);
         if std::mem::replace(&mut state.idle_timeout, timeout) > timeout {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
-use tower_outbound_core::internal::{Call, Handle, Moment, Mutex, Socket, SocketStatus};
+use tower_outbound_core::internal::{Call, Moment, Mutex, Socket, SocketStatus};
 use tower_outbound_core::{CloseReason, Protocol};
 
 use super::Keeper;
@@ -38,7 +38,7 @@ impl Ledger {
     /// The queue of this ledger's layer in which `call` has its slot.
     pub(super) fn queue_of(&self, call: &Call) -> Option<Arc<Queue>> {
         let owner: Arc<dyn Any + Send + Sync> = call.slot_owner()?;
-        let queue = owner.downcast::<Handle<Queue>>().ok()?.0.clone();
+        let queue = owner.downcast::<Queue>().ok()?;
         Some(queue).filter(|queue| queue.ledger_address == ptr::from_ref(self).addr())
     }
 
