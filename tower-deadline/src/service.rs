@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_outbound_core::internal::{
-    Answer, Call, Expiry, Forward, Leg, Moment, Next, PerRoute, Role, Sites, call_of,
+    Answer, Call, Expiry, Forward, Leg, Moment, Next, PerRoute, Role, Sites,
 };
 use tower_outbound_core::{
     BoxError, Error, ErrorKind, HttpBody, HttpService, RequestBody, ResponseBody,
@@ -43,8 +43,9 @@ impl<S: HttpService> DeadlineService<S> {
 }
 
 impl Shared {
-    /// Gives `call` its budget. Returns the time if that has already run out.
-    fn enforce(&self, call: &mut Call, request: &Request<RequestBody>) -> Option<Moment> {
+    /// Gives the call its budget. Returns the time if that has already run out.
+    fn enforce(&self, request: &mut Request<RequestBody>) -> Option<Moment> {
+        let call = Call::of(request);
         if self.has_connector {
             call.expect_sockets();
         }
@@ -60,7 +61,8 @@ impl Shared {
         }
         let (plan, own) = (self.plans.get(call.route()), extensions.get::<Timeout>());
         let budget = plan.budget(now, own, ceiling, call.inherited_budget());
-        call.enforce(budget, plan.rules(own, call.is_grpc()));
+        let rules = plan.rules(own, call.is_grpc());
+        Call::of_mut(request).enforce(budget, rules);
         (budget.head_by.at <= now).then_some(now)
     }
 }
@@ -77,10 +79,10 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
     #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut request = Call::carrier(request);
-        let mut leg = Leg::join(&mut request, Role::Deadline, &self.shared.sites);
-        let forward = match self.shared.enforce(leg.call_mut(), &request) {
+        let leg = Leg::join(&mut request, Role::Deadline, &self.shared.sites);
+        let forward = match self.shared.enforce(&mut request) {
             None => leg.forward(&mut self.inner, request),
-            Some(now) => leg.reject_expired(request, now),
+            Some(now) => leg.wait(leg.reject_expired(request, now)),
         };
         ResponseFuture { forward }
     }
@@ -109,7 +111,7 @@ where
         let mut forward = self.project().forward;
         let mut polled = forward.as_mut().poll_answer(cx);
         if let Poll::Ready(answer) = &mut polled {
-            if answer.is_err() || call_of(answer).is_over() {
+            if answer.is_err() || Call::of_answer(answer).is_over() {
                 prefer_expiry(answer);
             }
             forward.conclude(answer);
@@ -122,7 +124,7 @@ where
 /// sees ours.
 #[cold]
 fn prefer_expiry(answer: &mut Answer) {
-    let call = call_of(answer).clone();
+    let call = Call::of_answer(answer).clone();
     if answer.as_ref().is_err_and(|error| error.kind() != ErrorKind::DeadlineExceeded) {
         call.expire_if_due(Moment::now());
     }

@@ -4,17 +4,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, Request};
-use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Leg, Moment};
+use tower_outbound_core::internal::{Answer, Call, CallEvent, Fill, Forward, Leg, Moment, Next};
 use tower_outbound_core::{HttpService, RequestBody, ResponseBody, StopReason};
 
 use crate::classify::{Context, retry_reason};
-use crate::decide::{Next, Situation, Tally, decide};
+use crate::decide::{Situation, Step, Tally, decide};
 use crate::eligibility::Eligibility;
 use crate::first::{First, buffers_response};
 use crate::pushback::Pushback;
 use crate::replay::Replay;
 use crate::routes::RetryRoute;
 use crate::service::Shared;
+
+/// An attempt in a record of its own.
+pub(crate) struct Attempt<S: HttpService> {
+    pub(crate) call: Call,
+    pub(crate) future: Forward<S::Future>,
+}
+
+impl<S: HttpService> Attempt<S> {
+    pub(crate) fn send(leg: Leg, inner: &mut Next<S>, request: Request<RequestBody>) -> Self {
+        Self { call: Call::of(&request).clone(), future: leg.forward(inner, request) }
+    }
+}
 
 pub(crate) struct Attempts<S> {
     pub(crate) route: Arc<RetryRoute>,
@@ -45,7 +57,7 @@ impl<S: HttpService> Attempts<S> {
         retry_reason(answer, context, &self.route.config)
     }
 
-    pub(crate) async fn begin_with(mut self, call: Call, first: Forward<S::Future>) -> Answer {
+    pub(crate) async fn begin_with(mut self, call: Call, first: Attempt<S>) -> Answer {
         let (answer, reason) = self.race(&call, first).await;
         self.continue_after(call, answer, reason).await
     }
@@ -67,7 +79,7 @@ impl<S: HttpService> Attempts<S> {
                 reason = self.retry_reason(&call, &answer);
             }
             let Some(why) = reason else { return answer };
-            let (wait, request) = match self.plan(&call, &answer) {
+            let (wait, mut request) = match self.plan(&call, &answer) {
                 Ok(plan) => plan,
                 Err(stop) => {
                     call.stop_retrying(stop);
@@ -83,8 +95,8 @@ impl<S: HttpService> Attempts<S> {
             if !wait.is_zero() {
                 tokio::time::sleep_until(resume_at.into()).await;
             }
-            let attempt = self.send(Leg::attempt(&call, &request), &call, request);
-            answer = attempt.await;
+            let attempt = self.send(Leg::attempt(&call, &mut request), &call, request);
+            answer = attempt.future.await;
             reason = self.retry_reason(&call, &answer);
         }
     }
@@ -108,7 +120,7 @@ impl<S: HttpService> Attempts<S> {
             jitter: fastrand::f64(),
         };
         let next = decide(&situation, self.tally, &self.route.config)?;
-        let paid = next != Next::Resend;
+        let paid = next != Step::Resend;
         if paid && !self.route.account.withdraw() {
             return Err(StopReason::BudgetExhausted);
         }
@@ -120,11 +132,11 @@ impl<S: HttpService> Attempts<S> {
             return Err(StopReason::NotReplayable);
         };
         Ok(match next {
-            Next::Resend => {
+            Step::Resend => {
                 self.tally.free_resends += 1;
                 (Duration::ZERO, request)
             }
-            Next::RetryAfter(wait) => {
+            Step::RetryAfter(wait) => {
                 self.tally.retries += 1;
                 (wait, request)
             }
@@ -144,15 +156,15 @@ impl<S: HttpService> Attempts<S> {
         leg: Leg,
         call: &Call,
         mut request: Request<RequestBody>,
-    ) -> Forward<S::Future> {
+    ) -> Attempt<S> {
         // A transparent resend is not an attempt in gRPC's eyes.
-        let previous = self.tally.retries + u32::from(leg.call().is_hedge());
+        let previous = self.tally.retries + u32::from(Call::of(&request).is_hedge());
         if call.is_grpc() && previous > 0 {
             _ = request
                 .headers_mut()
                 .try_insert("grpc-previous-rpc-attempts", HeaderValue::from(previous));
         }
-        leg.send(&mut self.shared.spare.get(), request)
+        Attempt::send(leg, &mut self.shared.spare.get(), request)
     }
 
     pub(crate) fn count_hedge(&mut self) {

@@ -31,13 +31,13 @@ pub(crate) struct Situation {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Next {
+pub(crate) enum Step {
     /// At once, and at no cost in attempts or budget.
     Resend,
     RetryAfter(Duration),
 }
 
-pub(crate) fn decide(now: &Situation, tally: Tally, config: &Config) -> Result<Next, StopReason> {
+pub(crate) fn decide(now: &Situation, tally: Tally, config: &Config) -> Result<Step, StopReason> {
     let proven_harmless = now.delivery.is_unprocessed() && !config.strict;
     match now.eligibility {
         Eligibility::Forbidden => return Err(StopReason::Forbidden),
@@ -48,20 +48,20 @@ pub(crate) fn decide(now: &Situation, tally: Tally, config: &Config) -> Result<N
         _ => {}
     }
     let next = if now.pool_mishap && config.attempts > 1 && tally.free_resends < MAX_FREE_RESENDS {
-        Next::Resend
+        Step::Resend
     } else if tally.retries + 1 >= config.attempts {
         return Err(StopReason::AttemptsExhausted);
     } else {
         let bound = config.first_backoff.saturating_mul(2u32.saturating_pow(tally.retries));
         let backoff = scale(bound.min(config.max_backoff), now.jitter);
-        Next::RetryAfter(match now.pushback {
+        Step::RetryAfter(match now.pushback {
             Pushback::None => backoff,
             Pushback::AtLeast(wait) if wait <= config.max_retry_after => wait.max(backoff),
             Pushback::Exactly(wait) if wait <= config.max_retry_after => wait,
             _ => return Err(StopReason::ServerPushback),
         })
     };
-    let wait = if let Next::RetryAfter(wait) = next { wait } else { Duration::ZERO };
+    let wait = if let Step::RetryAfter(wait) = next { wait } else { Duration::ZERO };
     // Timers are a millisecond coarse.
     if now.time_left.is_some_and(|left| left <= wait.saturating_add(Duration::from_millis(1))) {
         return Err(StopReason::Deadline);

@@ -1,7 +1,7 @@
 //! Whether a request may be sent again.
 
 use http::header::{IF_MATCH, IF_NONE_MATCH, IF_UNMODIFIED_SINCE};
-use http::{HeaderValue, Method, Request};
+use http::{HeaderName, HeaderValue, Method, Request};
 use tower_outbound_core::{InvalidSetting, RequestBody};
 
 use crate::config::Config;
@@ -68,24 +68,17 @@ impl Eligibility {
         }
     }
 
-    /// Gives an unkeyed write a key of our own, the same for all its attempts.
-    #[cold]
-    pub(crate) fn with_generated_key(
-        self,
-        request: &mut Request<RequestBody>,
-        config: &Config,
-    ) -> Self {
-        let (Self::NotIdempotent, Some(name)) = (self, config.key_headers.first()) else {
-            return self;
-        };
-        let key = HeaderValue::try_from(uuid::Uuid::new_v4().to_string()).expect("a UUID is ASCII");
-        request.headers_mut().try_insert(name.clone(), key).map_or(self, |_| Self::Keyed)
-    }
-
     /// Whether the request may go out again when the server may have acted on it.
     pub(crate) fn is_eligible(self) -> bool {
         matches!(self, Self::Idempotent | Self::Keyed)
     }
+}
+
+/// Gives an unkeyed write a key of our own, the same for all its attempts. `false` if it has no room.
+#[cold]
+pub(crate) fn add_generated_key(request: &mut Request<RequestBody>, name: HeaderName) -> bool {
+    let key = HeaderValue::try_from(uuid::Uuid::new_v4().to_string()).expect("a UUID is ASCII");
+    request.headers_mut().try_insert(name, key).is_ok()
 }
 
 /// The request path of the gRPC method that a user wrote.

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use http::Request;
 use tower_outbound_core::RequestBody;
-use tower_outbound_core::internal::{Answer, Call, call_of};
+use tower_outbound_core::internal::{Answer, Call};
 
 use crate::classify::{Context, retry_reason};
 use crate::config::Config;
-use crate::eligibility::Eligibility;
+use crate::eligibility::{Eligibility, add_generated_key};
 use crate::replay::Replay;
 use crate::routes::{RetryRoute, Routes};
 
@@ -21,8 +21,8 @@ pub(crate) struct First {
     pub(crate) replay: Option<Replay>,
     /// It shares the call's record, unless it could expire or lose a race alone.
     pub(crate) needs_own_record: bool,
-    /// Judging its answer runs a user's code, which may panic.
-    pub(crate) has_classifier: bool,
+    /// A success needs no judging.
+    accepts_success: bool,
 }
 
 /// What becomes of the first answer.
@@ -35,34 +35,41 @@ pub(crate) enum Sequel {
 }
 
 impl First {
-    pub(crate) fn prepare(
-        routes: &Routes,
-        call: &Call,
-        request: &mut Request<RequestBody>,
-    ) -> Self {
+    pub(crate) fn prepare(routes: &Routes, request: &mut Request<RequestBody>) -> Self {
+        let call = Call::of(request);
         call.set_retrying();
         let route = routes.route_for(call, request);
         route.account.deposit();
         let config = &*route.config;
-        let mut eligibility = Eligibility::of(request, call.is_grpc(), config);
-        if config.generate_keys {
-            eligibility = eligibility.with_generated_key(request, config);
-        }
+        let own = Eligibility::of(request, call.is_grpc(), config);
+        let key_header = config.key_headers.first();
+        let key_header = key_header
+            .filter(|_| config.generate_keys && own == Eligibility::NotIdempotent)
+            .cloned();
+        let mut eligibility = if key_header.is_some() { Eligibility::Keyed } else { own };
         let once = config.attempts == 1
             || eligibility == Eligibility::Forbidden
             || (config.strict && !eligibility.is_eligible());
         let may_hedge = !once && config.hedge.is_some_and(|hedge| hedge.allows(eligibility));
-        Self {
-            eligibility,
-            needs_own_record: may_hedge || call.rules().is_some_and(|it| it.attempt.is_some()),
-            has_classifier: config.classifier.is_some(),
-            replay: (!once).then(|| Replay::of(request, config.replay_buffer)),
-            route: route.into_own(),
+        let needs_own_record = may_hedge || call.rules().is_some_and(|it| it.attempt.is_some());
+        let (accepts_success, cap) =
+            (route.accepts_success && !call.is_grpc(), config.replay_buffer);
+        let route = route.into_own();
+        if key_header.is_some_and(|name| !add_generated_key(request, name)) {
+            eligibility = own;
         }
+        let replay = if once { None } else { Replay::of(request, cap) };
+        Self { route, eligibility, replay, needs_own_record, accepts_success }
+    }
+
+    /// Whether `answer` is the call's result, with no need to ask for a [`sequel`](Self::sequel).
+    #[inline]
+    pub(crate) fn accepts(&self, answer: &Answer) -> bool {
+        self.accepts_success && answer.as_ref().is_ok_and(|response| response.status().is_success())
     }
 
     pub(crate) fn sequel(&self, routes: &Routes, answer: &Answer) -> Sequel {
-        let call = call_of(answer);
+        let call = Call::of_answer(answer);
         if call.is_over() {
             return Sequel::None;
         }

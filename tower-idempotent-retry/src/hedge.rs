@@ -10,7 +10,7 @@ use tower_outbound_core::internal::{
 };
 use tower_outbound_core::{Delivery, HttpService, InvalidSetting, Phase};
 
-use crate::attempts::{Attempts, time_left};
+use crate::attempts::{Attempt, Attempts, time_left};
 use crate::eligibility::Eligibility;
 use crate::pushback::Pushback;
 
@@ -87,9 +87,9 @@ type Judged = (Answer, Option<&'static str>);
 impl<S: HttpService> Attempts<S> {
     /// Runs the first attempt, and a hedge if it is slow. Returns the answer and the reason, if it
     /// gives one, to retry.
-    pub(crate) async fn race(&mut self, call: &Call, first: Forward<S::Future>) -> Judged {
+    pub(crate) async fn race(&mut self, call: &Call, first: Attempt<S>) -> Judged {
         let began = Moment::now();
-        let first_call = first.call().clone();
+        let Attempt { call: first_call, future: first } = first;
         let queued = first_call.report().delivery() == Delivery::NeverSent;
         let allowed = |hedge: &Hedge| self.replay.is_some() && hedge.allows(self.eligibility);
         let policy = self.route.config.hedge.filter(allowed).map(|hedge| hedge.delay);
@@ -136,17 +136,17 @@ impl<S: HttpService> Attempts<S> {
         if !has_time || first.report().phase() == Phase::Queue || !self.route.account.withdraw() {
             return None;
         }
-        let request = replay.request()?;
-        let hedge = self.send(Leg::hedge(call, &request), call, request);
+        let mut request = replay.request()?;
+        let hedge = self.send(Leg::hedge(call, &mut request), call, request);
         // The limit, or an inner service that is not ready, has turned it away.
-        if hedge.call().report().delivery() == Delivery::NeverSent {
+        if hedge.call.report().delivery() == Delivery::NeverSent {
             self.route.account.refund();
             return None;
         }
         self.count_hedge();
-        call.count_hedge(hedge.call());
+        call.count_hedge(&hedge.call);
         call.emit(CallEvent::Retry { reason: "hedge", backoff: Duration::ZERO });
-        Some(hedge)
+        Some(hedge.future)
     }
 
     /// The first good answer. If both are bad, the later one. The caller drops the loser.

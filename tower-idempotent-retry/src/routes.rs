@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::Request;
+use http::{Request, StatusCode};
 use tower_outbound_core::internal::{
     Call, Found, PerRoute, RouteBy, RouteState, RouteTable, Sites,
 };
@@ -24,6 +24,8 @@ pub(crate) struct RetryRoute {
     pub(crate) config: Arc<Config>,
     pub(crate) account: Account,
     pub(crate) timing: Timing,
+    /// No setting makes a plain success anything but final.
+    pub(crate) accepts_success: bool,
 }
 
 impl Routes {
@@ -57,7 +59,15 @@ impl Routes {
     pub(crate) fn get(&self, route: &Route) -> Arc<RetryRoute> {
         self.table.get_or_insert(route, || {
             let config = self.configs.get(route).clone();
-            RetryRoute { account: Account::new(config.budget), timing: Timing::default(), config }
+            let accepts_success = config.classifier.is_none()
+                && config.response_buffer == 0
+                && !config.statuses.iter().any(StatusCode::is_success);
+            RetryRoute {
+                accepts_success,
+                account: Account::new(config.budget),
+                timing: Timing::default(),
+                config,
+            }
         })
     }
 }

@@ -5,11 +5,11 @@ use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tower_outbound_core::internal::{Answer, Call, Forward, Leg, Next, Role, Spare};
+use tower_outbound_core::internal::{Answer, Call, Forward, Leg, Next, Role, Spare, Waiting};
 use tower_outbound_core::{Error, HttpBody, HttpService, RequestBody, ResponseBody};
 use tower_service::Service;
 
-use crate::attempts::Attempts;
+use crate::attempts::{Attempt, Attempts};
 use crate::first::{First, Sequel};
 use crate::routes::Routes;
 
@@ -25,15 +25,15 @@ pub struct IdempotentRetry<S> {
 #[derive(Debug)]
 pub(crate) struct Shared<S> {
     pub(crate) routes: Arc<Routes>,
-    pub(crate) spare: Spare<S>,
+    pub(crate) spare: Spare<Next<S>>,
 }
 
 impl<S: HttpService> IdempotentRetry<S> {
     tower_outbound_core::always_ready!();
 
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
-        let shared = Arc::new(Shared { routes, spare: Spare::new(&inner) });
-        Self { inner: Next::new::<Self>(Role::Retry, inner), shared }
+        let inner = Next::new::<Self>(Role::Retry, inner);
+        Self { shared: Arc::new(Shared { routes, spare: Spare::new(&inner) }), inner }
     }
 
     #[inline(never)]
@@ -42,10 +42,11 @@ impl<S: HttpService> IdempotentRetry<S> {
         leg: Leg,
         first: First,
         request: Request<RequestBody>,
-    ) -> Forward<S::Future> {
-        leg.defer(request, |leg, request| {
-            let call = leg.into_call();
-            let attempt = Leg::attempt(&call, &request).send(self.inner.service(), request);
+    ) -> Waiting {
+        leg.defer(request, |_, mut request| {
+            let call = Call::of(&request).clone();
+            let leg = Leg::attempt(&call, &mut request);
+            let attempt = Attempt::send(leg, &mut self.inner, request);
             Attempts::new(first, &call, self.shared.clone()).begin_with(call, attempt)
         })
     }
@@ -64,9 +65,9 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut request = Call::carrier(request);
         let leg = Leg::join(&mut request, Role::Retry, &self.shared.routes.sites);
-        let first = First::prepare(&self.shared.routes, leg.call(), &mut request);
+        let first = First::prepare(&self.shared.routes, &mut request);
         if first.needs_own_record {
-            let forward = self.begin_in_own_record(leg, first, request);
+            let forward = leg.wait(self.begin_in_own_record(leg, first, request));
             return ResponseFuture { forward, first: None };
         }
         let first = Some((first, self.shared.clone()));
@@ -85,22 +86,25 @@ pin_project! {
 }
 
 impl<S: HttpService> ResponseFuture<S> {
-    #[cold]
-    fn carry_on(
-        mut self: Pin<&mut Self>,
+    /// Replaces the first answer, in `polled`, with the work that is to follow it, if there is any.
+    #[inline(never)]
+    fn judge(
+        mut forward: Pin<&mut Forward<S::Future>>,
+        (first, shared): (First, Arc<Shared<S>>),
         polled: &mut Poll<Answer>,
-        reason: Option<&'static str>,
         cx: &mut Context<'_>,
     ) {
-        let mut this = self.as_mut().project();
-        if let (Poll::Ready(answer), Some((first, shared))) =
-            (mem::replace(polled, Poll::Pending), this.first.take())
-        {
-            this.forward.as_mut().defer(answer, |call, answer| {
-                Attempts::new(first, &call, shared).continue_after(call, answer, reason)
-            });
-            *polled = this.forward.poll_answer(cx);
-        }
+        let Poll::Ready(answer) = polled else { return };
+        let reason = match forward.guard(answer, || first.sequel(&shared.routes, answer)) {
+            Sequel::None => return,
+            Sequel::Buffer => None,
+            Sequel::Retry(reason) => Some(reason),
+        };
+        let Poll::Ready(answer) = mem::replace(polled, Poll::Pending) else { return };
+        forward.as_mut().defer(answer, |call, answer| {
+            Attempts::new(first, &call, shared).continue_after(call, answer, reason)
+        });
+        *polled = forward.poll_answer(cx);
     }
 }
 
@@ -108,21 +112,17 @@ impl<S: HttpService> Future for ResponseFuture<S> {
     type Output = Result<Response<ResponseBody>, Error>;
 
     #[inline(always)]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.as_mut().project();
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
         let mut polled = this.forward.as_mut().poll_answer(cx);
-        if let (Poll::Ready(answer), Some((first, shared))) = (&polled, &*this.first) {
-            if first.has_classifier {
-                this.forward.hold(answer);
+        if let Poll::Ready(answer) = &polled {
+            if let Some(first) = this.first.take_if(|(first, _)| !first.accepts(answer)) {
+                Self::judge(this.forward.as_mut(), first, &mut polled, cx);
             }
-            match first.sequel(&shared.routes, answer) {
-                Sequel::None => *this.first = None,
-                Sequel::Buffer => self.as_mut().carry_on(&mut polled, None, cx),
-                Sequel::Retry(reason) => self.as_mut().carry_on(&mut polled, Some(reason), cx),
-            }
+            *this.first = None;
         }
         if let Poll::Ready(answer) = &mut polled {
-            self.project().forward.conclude(answer);
+            this.forward.conclude(answer);
         }
         polled
     }

@@ -53,7 +53,7 @@ pub mod internal {
         SlotLimit, SlotOwner, deadline_in_scope, with_deadline,
     };
     pub use crate::latency::RecentLatency;
-    pub use crate::leg::{Answer, Forward, Leg, Next, call_of};
+    pub use crate::leg::{Answer, Forward, Leg, Next, Waiting};
     pub use crate::route::{PerRoute, RouteBy};
     pub use crate::service::Spare;
     pub use crate::setting::{nonzero, or_panic};

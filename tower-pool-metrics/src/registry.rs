@@ -96,8 +96,9 @@ impl Registry {
         self.has_connector.store(true, Relaxed);
     }
 
-    /// Follows `call` until it ends.
-    pub(crate) fn observe(&self, call: &mut Call, request: &Request<RequestBody>) -> CallSpan {
+    /// Follows the call of `request` until it ends.
+    pub(crate) fn observe(&self, request: &mut Request<RequestBody>) -> CallSpan {
+        let call = Call::of(request);
         if self.has_connector.load(Relaxed) {
             call.expect_sockets();
         }
@@ -112,7 +113,7 @@ impl Registry {
         let span = CallSpan::new(stats.route(), method.as_str());
         stats.call_began();
         let own = span.observer(stats, || self.stats(call.route()));
-        call.observe(own, method.0);
+        Call::of_mut(request).observe(own, method.0);
         span
     }
 

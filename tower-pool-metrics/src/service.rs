@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_layer::Layer;
-use tower_outbound_core::internal::{Call, Forward, Leg, Next, Role, call_of};
+use tower_outbound_core::internal::{Call, Forward, Leg, Next, Role};
 use tower_outbound_core::{BoxError, Error, HttpBody, HttpService, ResponseBody};
 use tower_service::Service;
 
@@ -61,8 +61,8 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for Measured<S> {
     #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut request = Call::carrier(request);
-        let mut leg = Leg::join(&mut request, Role::Metrics, &self.registry.sites);
-        let span = self.registry.observe(leg.call_mut(), &request);
+        let leg = Leg::join(&mut request, Role::Metrics, &self.registry.sites);
+        let span = self.registry.observe(&mut request);
         let entered = span.enter();
         let forward = leg.forward(&mut self.inner, request);
         drop(entered);
@@ -97,7 +97,7 @@ where
         drop(entered);
         if let Poll::Ready(answer) = &mut polled {
             if let Some(time) = answer.as_ref().ok().and_then(|it| server_time(it.headers())) {
-                call_of(answer).set_server_time(time);
+                Call::of_answer(answer).set_server_time(time);
             }
             this.forward.conclude(answer);
         }

@@ -32,10 +32,9 @@ pub(crate) struct Queue {
     pub(crate) ledger_address: usize,
 }
 
-/// What came of asking the gate.
-pub(crate) enum Admission {
-    Granted,
-    Queued(u32),
+/// Why a call has no slot yet.
+pub(crate) enum Denial {
+    Queued(Arc<Queue>, u32),
     Refused(Error),
 }
 
@@ -85,22 +84,23 @@ impl Queue {
         SlotLimit { lane: self.lane.0, limit: self.limit().try_into().unwrap_or(u32::MAX) }
     }
 
-    pub(crate) fn admit(self: &Arc<Self>, call: &mut Call) -> Admission {
+    pub(crate) fn admit(self: Arc<Self>, call: &mut Call) -> Option<Denial> {
+        call.list_if_asked();
         if self.config.adaptive.is_some() {
             call.start_clock();
         }
         match self.gate.enter(self.line, call, call.budget().map(|budget| budget.head_by)) {
             Entry::Holding(ticket) => {
                 call.hold_slot(Some(self.clone()), Some(ticket), self.slot_limit());
-                Admission::Granted
+                None
             }
             Entry::Waiting(ticket) => {
                 call.hold_place(Some(self.clone()), ticket, self.slot_limit());
-                Admission::Queued(ticket)
+                Some(Denial::Queued(self, ticket))
             }
             Entry::Refused(kind) => {
                 call.turn_away(self.slot_limit());
-                Admission::Refused(self.error(call, kind))
+                Some(Denial::Refused(self.error(call, kind)))
             }
         }
     }

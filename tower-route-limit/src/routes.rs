@@ -13,7 +13,7 @@ use tower_outbound_core::{RequestBody, Route};
 use crate::Usage;
 use crate::config::{Config, QueueConfig};
 use crate::gate::Gate;
-use crate::queue::Queue;
+use crate::queue::{Denial, Queue};
 use crate::sockets::Ledger;
 
 pub(crate) struct Routes {
@@ -61,13 +61,23 @@ impl Routes {
         self.shared_gate.as_ref()
     }
 
+    /// Gives the call of `request` a slot, unless it is denied one for now or for good. Also says
+    /// whether the slot is released at the head.
+    pub(crate) fn admit(&self, request: &mut Request<RequestBody>) -> (Option<Denial>, bool) {
+        let queue = self.queue_for(Call::of(request), request);
+        let (release_at_head, limit) = (queue.config.release_at_head, queue.walk_in());
+        let (own, call) = (queue.into_own(), Call::of_mut(request));
+        let Some(limit) = limit else {
+            let queue = own.unwrap_or_else(|| self.queue(call.route(), 0));
+            return (queue.admit(call), release_at_head);
+        };
+        call.hold_slot(own.map(|queue| queue as _), None, limit);
+        (None, release_at_head)
+    }
+
     /// The queue that `request` belongs in.
     #[inline]
-    pub(crate) fn queue_for<'a>(
-        &self,
-        call: &'a Call,
-        request: &Request<RequestBody>,
-    ) -> Found<'a, Queue> {
+    fn queue_for<'a>(&self, call: &'a Call, request: &Request<RequestBody>) -> Found<'a, Queue> {
         if self.has_connector.load(Relaxed) {
             call.expect_sockets();
         }

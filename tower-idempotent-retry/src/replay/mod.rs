@@ -1,16 +1,17 @@
 //! Making a request again: its head is copied, and its body is recorded as it streams.
 
+mod head;
 mod recording;
 mod tape;
 
 use std::fmt;
 use std::sync::Arc;
 
-use http::request::Parts;
-use http::{Extensions, HeaderMap, Method, Request, Uri, Version};
+use http::Request;
 use http_body::Body;
 use tower_outbound_core::{HttpBody, RequestBody};
 
+use head::Head;
 use recording::Recording;
 
 /// A request extension that makes the body of each later attempt, for uploads larger than the
@@ -44,11 +45,7 @@ impl fmt::Debug for BodyFactory {
 
 /// What it takes to make a request again.
 pub(crate) struct Replay {
-    method: Method,
-    uri: Uri,
-    version: Version,
-    headers: HeaderMap,
-    extensions: Extensions,
+    head: Head,
     body: Source,
 }
 
@@ -61,22 +58,19 @@ enum Source {
 impl Replay {
     /// Copies the head of `request`, and makes its body record up to `cap` bytes as it is sent.
     #[inline]
-    pub(crate) fn of(request: &mut Request<RequestBody>, cap: usize) -> Self {
+    pub(crate) fn of(request: &mut Request<RequestBody>, cap: usize) -> Option<Self> {
+        let head = Head::of(request)?;
         let mut body = Source::Empty;
         if let Some(factory) = request.extensions().get::<BodyFactory>() {
             body = Source::Factory(factory.clone());
         } else if !request.body().is_end_stream() {
-            let (recording, reader) = Recording::start(std::mem::take(request.body_mut()), cap);
-            (body, *request.body_mut()) = (Source::Recorded(recording), RequestBody::new(reader));
+            request.body_mut().map_content(|content| {
+                let (recording, reader) = Recording::start(content, cap);
+                body = Source::Recorded(recording);
+                reader
+            });
         }
-        Self {
-            method: request.method().clone(),
-            uri: request.uri().clone(),
-            version: request.version(),
-            headers: request.headers().clone(),
-            extensions: request.extensions().clone(),
-            body,
-        }
+        Some(Self { head, body })
     }
 
     /// Whether the request can be made again without cutting off an upload in progress.
@@ -90,15 +84,12 @@ impl Replay {
     /// The request for another attempt, unless its body can no longer be had. From here on, the
     /// earlier attempt gets no more of a body that is still streaming.
     pub(crate) fn request(&self) -> Option<Request<RequestBody>> {
+        let request = self.head.to_request()?;
         let body = match &self.body {
             Source::Empty => RequestBody::default(),
             Source::Recorded(recording) => RequestBody::new(recording.rewind()?),
             Source::Factory(factory) => factory.0(),
         };
-        let (mut head, ()): (Parts, _) = Request::new(()).into_parts();
-        (head.method, head.uri, head.version) =
-            (self.method.clone(), self.uri.clone(), self.version);
-        (head.headers, head.extensions) = (self.headers.clone(), self.extensions.clone());
-        Some(Request::from_parts(head, body))
+        Some(request.map(|()| body))
     }
 }

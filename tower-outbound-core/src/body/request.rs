@@ -8,8 +8,7 @@ use castaway::cast;
 use http_body::{Body, Frame, SizeHint};
 
 use super::erased::{SyncBoxBody, erase_upload};
-use crate::call::Call;
-use crate::leg::Duties;
+use crate::call::{Call, Duties, Ending};
 use crate::{BoxError, CallReport, Error, ErrorKind, HttpBody, Route};
 
 /// The request body that every layer hands to its inner service, whatever body it was given.
@@ -22,8 +21,6 @@ pub struct RequestBody {
     /// It has no source, and yet must never look complete.
     failed: bool,
     call: Option<Call>,
-    /// Present on the way from a layer that passed the call on to the one directly below it.
-    duties: Option<Duties>,
 }
 
 impl RequestBody {
@@ -35,7 +32,7 @@ impl RequestBody {
 
     #[inline]
     pub(crate) fn wrap(body: impl HttpBody) -> Self {
-        Self { source: erase_upload(body), failed: false, call: None, duties: None }
+        Self { source: erase_upload(body), failed: false, call: None }
     }
 
     #[doc(hidden)]
@@ -45,25 +42,15 @@ impl RequestBody {
     }
 
     #[inline]
-    pub(crate) fn link(&mut self, call: &Call) {
-        if !self.call.as_ref().is_some_and(|linked| linked.is(call)) {
-            self.call = Some(call.clone());
-        }
+    pub(crate) fn call_mut(&mut self) -> &mut Option<Call> {
+        &mut self.call
     }
 
-    pub(crate) fn unlink(&mut self) -> Option<Call> {
-        self.call.take()
-    }
-
-    #[inline]
-    pub(crate) fn pass(&mut self, call: Option<Call>, duties: Duties) {
-        (self.call, self.duties) = (call, Some(duties));
-    }
-
-    #[inline]
-    pub(crate) fn take_passed(&mut self) -> Option<(Call, Duties)> {
-        let duties = self.duties.take()?;
-        Some((self.call.take()?, duties))
+    /// Swaps the content for what `replace` makes of it, keeping the link to the call.
+    #[doc(hidden)]
+    pub fn map_content<B: HttpBody>(&mut self, replace: impl FnOnce(Self) -> B) {
+        let content = Self { source: self.source.take(), failed: self.failed, call: None };
+        (self.source, self.failed) = (erase_upload(replace(content)), false);
     }
 
     fn error(&self) -> Error {
@@ -141,7 +128,11 @@ impl Body for RequestBody {
 impl Drop for RequestBody {
     #[inline]
     fn drop(&mut self) {
-        if let (false, Some(call)) = (self.is_end_stream(), &self.call) {
+        let Some(call) = &self.call else { return };
+        if call.duties().contains(Duties::CANCEL) {
+            // A user's function has panicked in one of our layers.
+            call.finish(Ending::Cancelled);
+        } else if !self.is_end_stream() {
             call.upload_ended();
         }
     }

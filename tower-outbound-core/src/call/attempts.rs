@@ -11,7 +11,7 @@ use crate::time::Moment;
 use crate::{Delivery, Phase, RequestBody, StopReason};
 
 impl Call {
-    fn open_child(&self, site: Arc<Site>, request: &Request<RequestBody>, role: Role) -> Self {
+    fn open_child(&self, site: Arc<Site>, request: &mut Request<RequestBody>, role: Role) -> Self {
         let state = self.0.state.lock();
         let inherited = Box::new(Inherited {
             observer: self.nearest_observer(&state).cloned(),
@@ -19,7 +19,8 @@ impl Call {
             ..self.bequest(&state)
         });
         drop(state);
-        let child = Self::open(site, request, role, Some(inherited), self.0.timed.load(Relaxed));
+        Self::open(site, request, role, Some(inherited), self.0.timed.load(Relaxed));
+        let child = Self::of(request).clone();
         child.0.expects_sockets.store(self.expects_sockets(), Relaxed);
         child.0.hedge.store(self.is_hedge(), Relaxed);
         child
@@ -39,18 +40,12 @@ impl Call {
 
     /// Makes the record for a layer that cannot share this one.
     #[cold]
-    pub(super) fn nest(
-        self,
-        site: Arc<Site>,
-        request: &mut Request<RequestBody>,
-        role: Role,
-    ) -> Self {
+    pub(super) fn nest(self, site: Arc<Site>, request: &mut Request<RequestBody>, role: Role) {
         // Wrapped once more, so that both records see the upload.
         let body = std::mem::take(request.body_mut());
         *request.body_mut() = RequestBody::wrap(body);
         let child = self.open_child(site, request, role);
         self.adopt(self.0.state.lock(), &child);
-        child
     }
 
     /// What a new call takes from this one, whose inner service is making it.
@@ -105,7 +100,7 @@ impl Call {
     }
 
     /// Makes the record of an attempt: the first, or one after [`back_off`](Self::back_off).
-    pub(crate) fn open_attempt(&self, request: &Request<RequestBody>) -> Self {
+    pub(crate) fn open_attempt(&self, request: &mut Request<RequestBody>) {
         let child = self.open_child(self.0.site.clone(), request, Role::Retry);
         let mut state = self.0.state.lock();
         // The body is the child's now, and reports its end there.
@@ -114,14 +109,12 @@ impl Call {
             state.report.attempts += 1;
         }
         self.adopt(state, &child);
-        child
     }
 
     /// Makes the record of an attempt that runs beside the current one.
-    pub(crate) fn open_hedge(&self, request: &Request<RequestBody>) -> Self {
+    pub(crate) fn open_hedge(&self, request: &mut Request<RequestBody>) {
         let hedge = self.open_child(self.0.site.clone(), request, Role::Retry);
         hedge.0.hedge.store(true, Relaxed);
-        hedge
     }
 
     /// Counts `hedge`, which has found a slot, as an attempt of this call.

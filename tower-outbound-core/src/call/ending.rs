@@ -169,20 +169,16 @@ impl Call {
         let listing = state.listing.take();
         let alarms =
             state.rare.as_mut().map(|rare| (rare.alarm.take(), rare.read_ahead_alarm.take()));
-        let observed = state.observer.take().zip(now);
-        let report = observed.is_some().then(|| self.report_at(&state, None));
-        drop(state);
-        drop((listing, alarms));
-        holdings.give_back(self, now);
-        if let (Some(((hook, key), now)), Some(report)) = (observed, &report) {
-            hook.get(&self.0.site.observer).finished(
-                key,
-                ending,
-                report,
-                self.0.started.unwrap_or(now),
-                now,
-            );
-        }
+        let Some(((hook, note), now)) = state.observer.take().zip(now) else {
+            drop((state, listing, alarms));
+            return holdings.give_back(self, now);
+        };
+        let mut report = state.report.clone();
+        self.complete_report(&state, &mut report);
+        drop((state, listing, alarms));
+        holdings.give_back(self, Some(now));
+        let began = self.0.started.unwrap_or(now);
+        hook.get(&self.0.site.observer).finished(note, ending, &report, began, now);
     }
 
     /// The error for whoever goes on using a call that has ended.

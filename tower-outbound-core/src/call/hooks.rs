@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::{Budget, Call, Stage, State};
+use super::{Budget, Call, Duties, Stage, State};
 use crate::site::Binding;
 use crate::time::Moment;
 use crate::{CallReport, Delivery, ErrorKind, Phase, Route};
@@ -167,6 +167,9 @@ impl Call {
         ticket: Option<u32>,
         limit: SlotLimit,
     ) {
+        if ticket.is_none() {
+            self.set_duties(self.duties() | Duties::ENLIST);
+        }
         let mut state = self.edit();
         let too_late = state.keep_slot(own, ticket, limit);
         if state.since.is_some() {

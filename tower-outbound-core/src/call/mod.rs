@@ -10,6 +10,7 @@
 mod attempts;
 mod budget;
 mod download;
+mod duties;
 mod ending;
 mod hooks;
 mod progress;
@@ -30,12 +31,14 @@ use http_body::Body;
 
 pub use budget::{Announce, Budget, Expiry, Rules, deadline_in_scope, with_deadline};
 use download::Download;
+pub(crate) use duties::Duties;
 use hooks::Hook;
 pub use hooks::{CallEvent, CallObserver, Ending, ExchangeEnd, SlotLimit, SlotOwner};
 use roster::Listing;
 pub(crate) use scope::Scope;
 
 use crate::alarm::AlarmGuard;
+use crate::leg::Answer;
 use crate::site::{Site, Sites};
 use crate::socket::Lease;
 use crate::sync::{Mutex, MutexGuard};
@@ -72,6 +75,7 @@ struct Record {
     inherited: Option<Box<Inherited>>,
     rules: OnceLock<Arc<Rules>>,
     innermost: AtomicU8,
+    duties: AtomicU8,
     timed: AtomicBool,
     retrying: AtomicBool,
     expects_sockets: AtomicBool,
@@ -201,52 +205,66 @@ fn must_be_read(request: &Request<RequestBody>) -> bool {
 }
 
 impl Call {
-    /// Takes the record out of `request`, or makes one. Also says whether it was made here.
-    pub(crate) fn join(
-        request: &mut Request<RequestBody>,
-        role: Role,
-        sites: &Sites,
-    ) -> (Self, bool) {
+    /// Gives `request` a record, unless the layer of `role` can share the one that it has. Says
+    /// whether it did.
+    pub(crate) fn join(request: &mut Request<RequestBody>, role: Role, sites: &Sites) -> bool {
         match request.body().call() {
             None => {
                 let inherited = Self::with_current(Self::bequeath);
-                (Self::open(sites.get(request.uri()), request, role, inherited, false), true)
+                Self::open(sites.get(request.uri()), request, role, inherited, false);
             }
             Some(call)
                 if call.0.innermost.load(Relaxed) < role as u8
                     && call.0.site.serves(request.uri()) =>
             {
-                call.admit(role);
-                (request.body_mut().unlink().expect("just seen"), false)
+                return false;
             }
-            Some(parent) => (parent.clone().nest(sites.get(request.uri()), request, role), true),
+            Some(parent) => parent.clone().nest(sites.get(request.uri()), request, role),
+        }
+        true
+    }
+
+    /// The call of a request whose layer has joined it.
+    #[inline]
+    pub fn of(request: &Request<RequestBody>) -> &Self {
+        request.body().call().expect("set by `join`")
+    }
+
+    /// The same, for what a layer sets before it sends the request on.
+    #[inline]
+    pub fn of_mut(request: &mut Request<RequestBody>) -> &mut Self {
+        request.body_mut().call_mut().as_mut().expect("set by `join`")
+    }
+
+    /// The call of an answer that its layer has yet to conclude.
+    #[inline]
+    pub fn of_answer(answer: &Answer) -> &Self {
+        match answer {
+            Ok(response) => response.body().call(),
+            Err(error) => error.0.call.as_ref().expect("sent up with the error"),
         }
     }
 
-    /// Notes that the layer with `role` shares this record.
-    #[inline]
-    pub(crate) fn admit(&self, role: Role) {
-        self.0.innermost.store(role as u8, Relaxed);
-    }
-
+    /// Makes a record, and gives it to `request`.
     fn open(
         site: Arc<Site>,
-        request: &Request<RequestBody>,
+        request: &mut Request<RequestBody>,
         role: Role,
         inherited: Option<Box<Inherited>>,
         timed: bool,
-    ) -> Self {
+    ) {
         let budget = inherited.as_ref().and_then(|inherited| inherited.budget);
         let timed = timed || role <= Role::Deadline || budget.is_some();
         let started = timed.then(Moment::now);
         let has_upload = !request.body().is_end_stream();
-        Self(triomphe::Arc::new(Record {
+        let call = Self(triomphe::Arc::new(Record {
             site,
             grpc: is_grpc(request),
             started,
             inherited,
             rules: OnceLock::new(),
             innermost: AtomicU8::new(role as u8),
+            duties: AtomicU8::new(0),
             timed: AtomicBool::new(timed),
             retrying: AtomicBool::new(false),
             expects_sockets: AtomicBool::new(false),
@@ -284,7 +302,8 @@ impl Call {
                 rare: None,
             }),
             download: Mutex::new(Download::default()),
-        }))
+        }));
+        *request.body_mut().call_mut() = Some(call);
     }
 
     /// The state, if no other handle refers to the record.
@@ -381,19 +400,21 @@ impl Call {
     /// What has happened so far.
     pub fn report(&self) -> CallReport {
         let state = self.0.state.lock();
-        let running = state.ending.is_none() && (state.since.or(self.0.started)).is_some();
-        self.report_at(&state, running.then(Moment::now))
-    }
-
-    #[inline]
-    fn report_at(&self, state: &State, now: Option<Moment>) -> CallReport {
         let mut report = state.report.clone();
-        if let Some(now) = now {
+        if state.ending.is_none() && state.since.or(self.0.started).is_some() {
+            let now = Moment::now();
             report.total = self.0.started.map(|started| now - started);
             if let Some(since) = state.since {
                 report.charge(report.phase, now.nanos_since(since));
             }
         }
+        self.complete_report(&state, &mut report);
+        report
+    }
+
+    /// Adds what is known beside the record's own copy of the report.
+    #[inline]
+    fn complete_report(&self, state: &State, report: &mut CallReport) {
         if self.0.retrying.load(Relaxed) {
             report.stop.get_or_insert(StopReason::Final);
         }
@@ -401,7 +422,6 @@ impl Call {
             report.absorb(&child.report());
         }
         report.delivery = state.earlier.followed_by(report.delivery);
-        report
     }
 
     /// A handle for users.

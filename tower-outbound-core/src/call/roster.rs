@@ -141,7 +141,7 @@ impl Drop for Listing {
 impl Call {
     /// Lists the call until it ends. If it has an expiry, that ends it whether or not anybody polls.
     #[inline]
-    pub(crate) fn enlist(&mut self) {
+    pub(super) fn enlist(&mut self) {
         if self.is_over() {
             return;
         }

@@ -27,11 +27,6 @@ impl<S: 'static> Next<S> {
         let is_adjacent = ours.get(&TypeId::of::<S>()).is_some_and(|inner| *inner > role);
         Self { service, is_adjacent }
     }
-
-    /// The service, for a leg that keeps its hold on the call.
-    pub fn service(&mut self) -> &mut S {
-        &mut self.service
-    }
 }
 
 impl<S: fmt::Debug> fmt::Debug for Next<S> {

@@ -100,7 +100,7 @@ impl Sending {
                 socket.answered(response);
             }
         }
-        *self = Self::default();
+        self.watch = None;
     }
 
     /// Gives a socket that still lacks it the means to take itself out of the pool.
