@@ -33,7 +33,7 @@ impl<S: HttpService> IdempotentRetry<S> {
 
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
         let inner = Next::new::<Self>(Role::Retry, inner);
-        Self { shared: Arc::new(Shared { routes, spare: Spare::new(&inner) }), inner }
+        Self { shared: Arc::new(Shared { routes, spare: Spare::new(inner.clone()) }), inner }
     }
 
     #[inline(never)]

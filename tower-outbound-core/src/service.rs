@@ -58,16 +58,17 @@ macro_rules! always_ready {
     };
 }
 
-/// A copy of the inner service for calls that queue or retry to clone when their turn comes, so
-/// that other calls need no clone.
+/// A service that is cloned only when it is needed, as by a call that queues or retries.
 pub struct Spare<S>(Mutex<S>);
 
-impl<S: Clone> Spare<S> {
-    /// Keeps a clone of `service`.
-    pub fn new(service: &S) -> Self {
-        Self(Mutex::new(service.clone()))
+impl<S> Spare<S> {
+    /// Keeps `service`.
+    pub fn new(service: S) -> Self {
+        Self(Mutex::new(service))
     }
+}
 
+impl<S: Clone> Spare<S> {
     /// A clone that has not been made ready.
     pub fn get(&self) -> S {
         self.0.lock().clone()

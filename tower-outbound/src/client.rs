@@ -11,8 +11,9 @@ use tower_pool_metrics::PoolMetrics;
 use tower_route_limit::LimitHandle;
 use tower_service::Service;
 
+use crate::shared_stack::{SharedStack, StackFuture};
 use crate::transport::Transport;
-use crate::{ClientBuilder, Outbound, OutboundLayer};
+use crate::{ClientBuilder, OutboundLayer};
 
 /// An HTTP/1.1, HTTP/2 and gRPC client with the four layers around it.
 ///
@@ -26,7 +27,7 @@ pub struct Client(Arc<Parts>);
 
 struct Parts {
     layers: OutboundLayer,
-    stack: Outbound<Transport>,
+    stack: SharedStack<Transport>,
 }
 
 impl Client {
@@ -41,7 +42,7 @@ impl Client {
     }
 
     pub(crate) fn from_parts(layers: OutboundLayer, transport: Transport) -> Self {
-        Self(Arc::new(Parts { stack: layers.layer(transport), layers }))
+        Self(Arc::new(Parts { stack: SharedStack::new(layers.layer(transport)), layers }))
     }
 
     /// Sends `request`, whose URI must be absolute. The call begins when the future is first polled.
@@ -50,7 +51,7 @@ impl Client {
         request: Request<B>,
     ) -> impl Future<Output = Result<Response<ResponseBody>, Error>> + Send + 'static + use<B> {
         let (client, request) = (self.clone(), request.map(RequestBody::new));
-        async move { client.begin(request).await }
+        async move { client.0.stack.call(request).await }
     }
 
     /// Sends a GET to `uri`.
@@ -64,11 +65,6 @@ impl Client {
     }
 
     tower_outbound_core::always_ready!();
-
-    /// The stack is always ready, so it can be called without asking.
-    fn begin<B: HttpBody>(&self, request: Request<B>) -> ResponseFuture {
-        ResponseFuture { inner: self.0.stack.clone().call(request) }
-    }
 
     /// The figures and findings of this client and its clones.
     pub fn metrics(&self) -> &PoolMetrics {
@@ -103,7 +99,7 @@ impl<B: HttpBody> Service<Request<B>> for Client {
     }
 
     fn call(&mut self, request: Request<B>) -> ResponseFuture {
-        self.begin(request)
+        ResponseFuture { inner: self.0.stack.call(request.map(RequestBody::new)) }
     }
 }
 
@@ -113,7 +109,7 @@ pin_project! {
     #[must_use = "futures do nothing unless polled"]
     pub struct ResponseFuture {
         #[pin]
-        inner: <Outbound<Transport> as Service<Request<RequestBody>>>::Future,
+        inner: StackFuture<Transport>,
     }
 }
 

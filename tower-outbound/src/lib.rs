@@ -9,6 +9,7 @@ mod layer;
 mod reqwest;
 #[cfg(feature = "serde")]
 mod settings;
+mod shared_stack;
 mod transport;
 
 pub use builder::ClientBuilder;

@@ -32,7 +32,7 @@ impl<S: HttpService> RouteLimit<S> {
 
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
         let inner = Next::new::<Self>(Role::Limit, inner);
-        Self { shared: Arc::new(Shared { routes, spare: Spare::new(&inner) }), inner }
+        Self { shared: Arc::new(Shared { routes, spare: Spare::new(inner.clone()) }), inner }
     }
 
     #[inline(never)]

@@ -22,16 +22,16 @@ struct Holdings {
 
 impl Holdings {
     #[inline]
-    fn give_back(self, call: &Call, now: Option<Moment>) {
+    fn give_back(&mut self, call: &Call, now: Option<Moment>) {
         // The socket first, so that the call that gets the slot finds it idle.
-        if let Some((lease, parting)) = self.lease {
+        if let Some((lease, parting)) = self.lease.take() {
             lease.end(parting, now);
         }
-        if let Some(slot) = self.slot {
+        if let Some(slot) = &self.slot {
             slot.release(call);
         }
-        if let Some(upload) = self.upload {
-            upload.wake();
+        if let Some(upload) = &self.upload {
+            upload.wake_by_ref();
         }
     }
 }
@@ -69,7 +69,7 @@ impl Call {
             return;
         }
         let now = self.now();
-        let holdings = self.take_holdings(&mut state, ending, now);
+        let mut holdings = self.take_holdings(&mut state, ending, now);
         if state.queued {
             self.stop_clock(&mut state, now);
         }
@@ -87,7 +87,7 @@ impl Call {
         if state.consumed {
             return self.conclude(state, Ending::Answered, now);
         }
-        let holdings = self.take_holdings(&mut state, Ending::Answered, now);
+        let mut holdings = self.take_holdings(&mut state, Ending::Answered, now);
         drop(state);
         holdings.give_back(self, now);
     }
@@ -163,19 +163,22 @@ impl Call {
         }
         state.ending = Some(ending);
         self.0.over.store(true, Release);
-        let holdings = self.take_holdings(&mut state, ending, now);
+        let mut holdings = self.take_holdings(&mut state, ending, now);
         self.stop_clock(&mut state, now);
         state.report.total = now.zip(self.0.started).map(|(now, started)| now - started);
+        if let Some(rare) = &mut state.rare {
+            (rare.alarm, rare.read_ahead_alarm) = (None, None);
+        }
         let listing = state.listing.take();
-        let alarms =
-            state.rare.as_mut().map(|rare| (rare.alarm.take(), rare.read_ahead_alarm.take()));
         let Some(((hook, note), now)) = state.observer.take().zip(now) else {
-            drop((state, listing, alarms));
+            drop(state);
+            drop(listing);
             return holdings.give_back(self, now);
         };
         let mut report = state.report.clone();
         self.complete_report(&state, &mut report);
-        drop((state, listing, alarms));
+        drop(state);
+        drop(listing);
         holdings.give_back(self, Some(now));
         let began = self.0.started.unwrap_or(now);
         hook.get(&self.0.site.observer).finished(note, ending, &report, began, now);

@@ -16,6 +16,7 @@ use tower_service::Service;
 
 use super::{Dial, DialHook, SocketIo};
 use crate::BoxError;
+use crate::service::Spare;
 use crate::setting::{nonzero, or_panic};
 
 /// Wraps a hyper connector, so that a request layer can see and manage its sockets.
@@ -52,7 +53,8 @@ impl<C> Layer<C> for ConnectorLayer {
 
     fn layer(&self, inner: C) -> Connector<C> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Connector { inner, layer: self.clone(), id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Connector(Arc::new(Parts { inner: Spare::new(inner), layer: self.clone(), id }))
     }
 }
 
@@ -66,8 +68,12 @@ impl fmt::Debug for ConnectorLayer {
 
 /// The connector made by [`ConnectorLayer`].
 #[derive(Clone, Debug)]
-pub struct Connector<C> {
-    inner: C,
+pub struct Connector<C>(Arc<Parts<C>>);
+
+/// Behind one pointer, since hyper-util clones its connector twice for every request.
+#[derive(Debug)]
+struct Parts<C> {
+    inner: Spare<C>,
     layer: ConnectorLayer,
     id: u64,
 }
@@ -88,7 +94,7 @@ where
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let Self { mut inner, layer, id } = self.clone();
+        let (mut inner, layer, id) = (self.0.inner.get(), self.0.layer.clone(), self.0.id);
         Box::pin(async move {
             let joined = Dial::current().filter(|dial| dial.covers(&uri));
             let dial = joined.clone().unwrap_or_else(|| Dial::new(id, &uri));

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
@@ -30,11 +30,12 @@ pub(super) struct Watch {
     blocked: bool,
     /// Safe code cannot see how much a read returned, so a close that follows one is the peer's.
     peer_spoke_last: bool,
+    registered: Option<Waker>,
 }
 
 impl Watch {
     pub(super) fn new(socket: Arc<Socket>) -> Self {
-        Self { socket, shut: false, blocked: false, peer_spoke_last: false }
+        Self { socket, shut: false, blocked: false, peer_spoke_last: false, registered: None }
     }
 
     /// Carries out a request to close. Only the connection's task gets here, and a call takes its
@@ -47,6 +48,16 @@ impl Watch {
             self.shut = state.shut;
         }
         self.shut
+    }
+
+    /// The socket wakes its task only once it is retiring, so until then one registration lasts.
+    #[inline]
+    fn register(&mut self, waker: &Waker) {
+        let is_known = self.registered.as_ref().is_some_and(|known| known.will_wake(waker));
+        if !is_known || self.socket.is_retiring() {
+            self.socket.task.register(waker);
+            self.registered = Some(waker.clone());
+        }
     }
 
     /// Fails a blocked write on a socket that is to close: its peer may never read again.
@@ -135,7 +146,7 @@ impl<T: Read + Unpin> Read for SocketIo<T> {
             watch.socket.note_read();
         } else {
             watch.socket.left_unread.store(false, Relaxed);
-            watch.socket.task.register(cx.waker());
+            watch.register(cx.waker());
             if watch.is_shut() {
                 return Poll::Ready(Ok(()));
             }

@@ -14,9 +14,9 @@ use tower_layer::Layer;
 use tower_outbound_core::{BoxError, Error};
 use tower_pool_metrics::PoolMetrics;
 use tower_route_limit::LimitHandle;
-use tower_service::Service;
 
-use crate::{ClientBuilder, Outbound, OutboundLayer};
+use crate::shared_stack::SharedStack;
+use crate::{ClientBuilder, OutboundLayer};
 use transport::Transport;
 
 /// A reqwest client under the four layers. Build it once and clone it.
@@ -39,7 +39,7 @@ pub struct ReqwestClient(Arc<Parts>);
 struct Parts {
     client: reqwest::Client,
     layers: OutboundLayer,
-    stack: Outbound<Transport>,
+    stack: SharedStack<Transport>,
 }
 
 impl ClientBuilder {
@@ -49,7 +49,7 @@ impl ClientBuilder {
             .retry(reqwest::retry::never())
             .connector_layer(first_dial::FirstDialLayer)
             .build()?;
-        let stack = self.layers.layer(Transport(client.clone()));
+        let stack = SharedStack::new(self.layers.layer(Transport(client.clone())));
         Ok(ReqwestClient(Arc::new(Parts { client, layers: self.layers, stack })))
     }
 }
@@ -91,7 +91,7 @@ impl ReqwestClient {
             extensions.get_or_insert(Timeout::total(timeout));
         }
         let request = transport::to_http(request, extensions)?;
-        let call = self.0.stack.clone().call(request);
+        let call = self.0.stack.call(request);
         let mut response = call.await?;
         let handle = response.body().handle();
         response.extensions_mut().insert(handle);
