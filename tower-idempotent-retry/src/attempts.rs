@@ -79,7 +79,9 @@ impl<S: HttpService> Attempts<S> {
                 reason = self.retry_reason(&call, &answer);
             }
             let Some(why) = reason else { return answer };
-            let (wait, mut request) = match self.plan(&call, &answer) {
+            let now = Moment::now();
+            let time_left = time_left(&call, now);
+            let (wait, mut request) = match self.plan(&call, &answer, time_left) {
                 Ok(plan) => plan,
                 Err(stop) => {
                     call.stop_retrying(stop);
@@ -87,13 +89,15 @@ impl<S: HttpService> Attempts<S> {
                 }
             };
             call.emit(CallEvent::Retry { reason: why, backoff: wait });
-            let resume_at = Moment::now() + wait;
             if let Ok(response) = answer {
-                self.drain(&call, response.into_body(), wait).await;
+                // The drain overlaps the backoff, and beyond it must leave the next attempt its time.
+                let (bytes, time) = self.route.config.drain;
+                let time = time_left.map_or(time, |left| time.min(wait.max(left / 4)));
+                drain(response.into_body(), bytes, now + time).await;
             }
             call.back_off();
             if !wait.is_zero() {
-                tokio::time::sleep_until(resume_at.into()).await;
+                tokio::time::sleep_until((now + wait).into()).await;
             }
             let attempt = self.send(Leg::attempt(&call, &mut request), &call, request);
             answer = attempt.future.await;
@@ -106,6 +110,7 @@ impl<S: HttpService> Attempts<S> {
         &mut self,
         call: &Call,
         answer: &Answer,
+        time_left: Option<Duration>,
     ) -> Result<(Duration, Request<RequestBody>), StopReason> {
         if call.is_over() {
             return Err(StopReason::Deadline);
@@ -116,7 +121,7 @@ impl<S: HttpService> Attempts<S> {
             pool_mishap: answer.as_ref().is_err_and(|error| error.is_pool_mishap()),
             pushback: Pushback::of(answer, call.is_grpc())
                 .max(std::mem::replace(&mut self.pushback, Pushback::None)),
-            time_left: time_left(call),
+            time_left,
             jitter: fastrand::f64(),
         };
         let next = decide(&situation, self.tally, &self.route.config)?;
@@ -143,14 +148,6 @@ impl<S: HttpService> Attempts<S> {
         })
     }
 
-    /// Reads a small discarded body to its end, so that its connection is reused.
-    async fn drain(&self, call: &Call, mut body: ResponseBody, wait: Duration) {
-        let (bytes, time) = self.route.config.drain;
-        // The drain overlaps the backoff, and beyond it must leave the next attempt its time.
-        let time = time_left(call).map_or(time, |left| time.min(wait.max(left / 4)));
-        _ = tokio::time::timeout(time, body.fill(bytes)).await;
-    }
-
     pub(crate) fn send(
         &self,
         leg: Leg,
@@ -172,6 +169,11 @@ impl<S: HttpService> Attempts<S> {
     }
 }
 
-pub(crate) fn time_left(call: &Call) -> Option<Duration> {
-    Some(call.budget()?.head_by.at - Moment::now())
+/// Reads a small discarded body to its end, so that its connection is reused.
+async fn drain(mut body: ResponseBody, bytes: usize, until: Moment) {
+    _ = tokio::time::timeout_at(until.into(), body.fill(bytes)).await;
+}
+
+pub(crate) fn time_left(call: &Call, now: Moment) -> Option<Duration> {
+    Some(call.budget()?.head_by.at - now)
 }

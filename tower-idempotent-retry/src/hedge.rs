@@ -132,7 +132,7 @@ impl<S: HttpService> Attempts<S> {
 
     fn start_hedge(&mut self, call: &Call, first: &Call) -> Option<Forward<S::Future>> {
         let replay = self.replay.as_ref().filter(|replay| replay.is_complete())?;
-        let has_time = time_left(call).is_none_or(|left| !left.is_zero());
+        let has_time = time_left(call, Moment::now()).is_none_or(|left| !left.is_zero());
         if !has_time || first.report().phase() == Phase::Queue || !self.route.account.withdraw() {
             return None;
         }

@@ -104,8 +104,14 @@ impl Registry {
         }
         let stats = match self.config.route_by.custom(request) {
             None => {
-                let in_site = call.site().observer(&self.table, || self.own_stats(call.route()));
-                Found::new(in_site, || self.stats(call.route()))
+                let mut is_full = false;
+                let in_site = call.site().observer(&self.table, || {
+                    let stats = self.own_stats(call.route());
+                    is_full = stats.is_none();
+                    stats
+                });
+                let find = if is_full { Self::stats_when_full } else { Self::stats };
+                Found::new(in_site, || find(self, call.route()))
             }
             Some(route) => Found::Own(self.stats(&route)),
         };

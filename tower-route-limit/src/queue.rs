@@ -34,7 +34,7 @@ pub(crate) struct Queue {
 
 /// Why a call has no slot yet.
 pub(crate) enum Denial {
-    Queued(Arc<Queue>, u32),
+    Queued(Option<Arc<Queue>>, u32),
     Refused(Error),
 }
 
@@ -84,19 +84,21 @@ impl Queue {
         SlotLimit { lane: self.lane.0, limit: self.limit().try_into().unwrap_or(u32::MAX) }
     }
 
-    pub(crate) fn admit(self: Arc<Self>, call: &mut Call) -> Option<Denial> {
-        call.list_if_asked();
+    /// `own` is this queue, unless the call's site holds it.
+    pub(crate) fn admit(&self, call: &Call, own: Option<Arc<Self>>) -> Option<Denial> {
         if self.config.adaptive.is_some() {
             call.start_clock();
         }
-        match self.gate.enter(self.line, call, call.budget().map(|budget| budget.head_by)) {
+        let due = call.is_timed().then(|| call.budget()).flatten().map(|budget| budget.head_by);
+        let owner = own.clone().map(|queue| queue as _);
+        match self.gate.enter(self.line, call, due) {
             Entry::Holding(ticket) => {
-                call.hold_slot(Some(self.clone()), Some(ticket), self.slot_limit());
+                call.hold_ticket(owner, ticket, self.slot_limit(), false);
                 None
             }
             Entry::Waiting(ticket) => {
-                call.hold_place(Some(self.clone()), ticket, self.slot_limit());
-                Some(Denial::Queued(self, ticket))
+                call.hold_ticket(owner, ticket, self.slot_limit(), true);
+                Some(Denial::Queued(own, ticket))
             }
             Entry::Refused(kind) => {
                 call.turn_away(self.slot_limit());
@@ -124,9 +126,9 @@ impl Queue {
         let mut timer = Timer::default();
         let mut now = None;
         poll_fn(|cx| {
-            loop {
+            while !call.is_granted() {
                 let shed_at = match self.gate.poll_turn(ticket, call, cx.waker()) {
-                    Turn::Granted => return Poll::Ready(Ok(())),
+                    Turn::Granted => break,
                     Turn::Withdrawn => return Poll::Ready(Err(call.ended_error())),
                     Turn::Waiting { shed_at } => shed_at,
                 };
@@ -140,6 +142,7 @@ impl Queue {
                 // Ask once more: a slot may be free by now, or the estimate may have moved.
                 now = Some(Moment::now().max(at));
             }
+            Poll::Ready(Ok(()))
         })
         .await
     }

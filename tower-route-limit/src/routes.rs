@@ -68,11 +68,17 @@ impl Routes {
         let (release_at_head, limit) = (queue.config.release_at_head, queue.walk_in());
         let (own, call) = (queue.into_own(), Call::of_mut(request));
         let Some(limit) = limit else {
-            let queue = own.unwrap_or_else(|| self.queue(call.route(), 0));
-            return (queue.admit(call), release_at_head);
+            call.list_if_asked();
+            return (self.queue_of(call, &own).admit(call, own.clone()), release_at_head);
         };
-        call.hold_slot(own.map(|queue| queue as _), None, limit);
+        call.hold_slot(own.map(|queue| queue as _), limit);
         (None, release_at_head)
+    }
+
+    /// The queue of a call that has been found one: `own`, or else that in its site.
+    pub(crate) fn queue_of<'a>(&self, call: &'a Call, own: &'a Option<Arc<Queue>>) -> &'a Queue {
+        let in_site = || call.site().slot_owner(&self.tables[0], || self.queue(call.route(), 0));
+        own.as_deref().or_else(in_site).expect("found before")
     }
 
     /// The queue that `request` belongs in.

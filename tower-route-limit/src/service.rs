@@ -37,14 +37,16 @@ impl<S: HttpService> RouteLimit<S> {
 
     #[inline(never)]
     fn keep_back(&self, leg: Leg, denial: Denial, request: Request<RequestBody>) -> Waiting {
-        let (queue, ticket) = match denial {
-            Denial::Queued(queue, ticket) => (queue, ticket),
+        let (own, ticket) = match denial {
+            Denial::Queued(own, ticket) => (own, ticket),
             Denial::Refused(error) => return leg.reject(request, error),
         };
-        let (shared, timeout) = (self.shared.clone(), queue.timeout_from_now(Call::of(&request)));
+        let (shared, call) = (self.shared.clone(), Call::of(&request));
+        let timeout = shared.routes.queue_of(call, &own).timeout_from_now(call);
         leg.defer(request, |leg, request| async move {
-            queue.wait(ticket, Call::of(&request), timeout).await?;
-            Call::of(&request).resume()?;
+            let call = Call::of(&request);
+            shared.routes.queue_of(call, &own).wait(ticket, call, timeout).await?;
+            call.resume()?;
             let forward = leg.forward(&mut shared.spare.get(), request);
             forward.await
         })

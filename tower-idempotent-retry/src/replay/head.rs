@@ -15,6 +15,7 @@ type Word = u32;
 
 pub(super) struct Head {
     packed: Vec<u8>,
+    names: u16,
     version: Version,
     extensions: Extensions,
 }
@@ -59,7 +60,12 @@ impl Head {
             pack(&mut packed, name.as_str().as_bytes(), false)?;
             pack(&mut packed, value.as_bytes(), value.is_sensitive())?;
         }
-        Some(Self { packed, version: request.version(), extensions: request.extensions().clone() })
+        Some(Self {
+            packed,
+            names: headers.keys_len() as u16,
+            version: request.version(),
+            extensions: request.extensions().clone(),
+        })
     }
 
     /// `None` only if the original was built around `http`'s own checks.
@@ -71,6 +77,7 @@ impl Head {
         uri.authority = unpack_part(packed)?;
         uri.path_and_query = unpack_part(packed)?;
         *request.uri_mut() = Uri::from_parts(uri).ok()?;
+        _ = request.headers_mut().try_reserve(self.names.into());
         while let Some((name, _)) = unpack(packed) {
             let (value, sensitive) = unpack(packed)?;
             let mut value = HeaderValue::from_bytes(value).ok()?;

@@ -3,13 +3,14 @@
 use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body::Frame;
+use smallvec::SmallVec;
 
 /// Frames below this size cost more to keep apart than to copy.
 const SMALL_FRAME: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Tape {
-    chunks: Vec<Bytes>,
+    chunks: SmallVec<[Bytes; 1]>,
     /// Copied frames that come after `chunks`.
     tail: BytesMut,
     trailers: Option<HeaderMap>,

@@ -4,6 +4,7 @@
 use std::future::poll_fn;
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -136,7 +137,7 @@ impl Call {
         (download.touched, download.last_progress, download.reader) = (false, now, None);
         download.expires = state.expiry.map(|(expiry, _)| expiry.at);
         drop(download);
-        let read_ahead = if ended { 0 } else { state.read_ahead as usize };
+        let read_ahead = if ended { 0 } else { self.0.read_ahead.load(Relaxed) as usize };
         if ended {
             state.response = Stage::Received;
             self.settle(state, now);
@@ -320,7 +321,7 @@ impl Call {
     /// Has up to `cap` bytes of the response read into memory, because calls wait for its slot.
     pub fn read_ahead(&self, cap: u32) {
         let mut state = self.0.state.lock();
-        if mem::replace(&mut state.read_ahead, cap) == 0 && state.response == Stage::Streaming {
+        if self.0.read_ahead.swap(cap, Relaxed) == 0 && state.response == Stage::Streaming {
             self.schedule_reading_ahead(&mut state);
         }
     }
@@ -336,7 +337,7 @@ impl Call {
         let mut state = self.0.state.lock();
         let rare = state.rare.as_mut();
         let due = rare.and_then(|rare| rare.read_ahead_alarm.take_if(|alarm| alarm.at() <= now));
-        let cap = state.read_ahead as usize;
+        let cap = self.0.read_ahead.load(Relaxed) as usize;
         if due.is_none() || state.response != Stage::Streaming {
             return;
         }

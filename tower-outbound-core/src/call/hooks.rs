@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use http::StatusCode;
@@ -160,37 +161,48 @@ impl Call {
     }
 
     /// Keeps a slot until the exchange ends: in `own`, or else in the queue that its site holds.
+    /// That does not know of the call, which is listed so that it can be [introduced](Self::introduce_all).
     #[inline]
-    pub fn hold_slot(
-        &mut self,
-        own: Option<Arc<dyn SlotOwner>>,
-        ticket: Option<u32>,
-        limit: SlotLimit,
-    ) {
-        if ticket.is_none() {
-            self.set_duties(self.duties() | Duties::ENLIST);
-        }
-        let mut state = self.edit();
-        let too_late = state.keep_slot(own, ticket, limit);
-        if state.since.is_some() {
-            state.report.charge(Phase::Queue, 0);
-        }
-        drop(state);
+    pub fn hold_slot(&mut self, own: Option<Arc<dyn SlotOwner>>, limit: SlotLimit) {
+        self.set_duties(self.duties() | Duties::ENLIST);
+        let too_late = self.edit().keep_slot(own, None, limit);
         if let Some(slot) = too_late {
             slot.release(self);
         }
     }
 
-    /// Like [`hold_slot`](Self::hold_slot), for a place where it waits until [`resume`](Self::resume).
-    pub fn hold_place(&self, own: Option<Arc<dyn SlotOwner>>, ticket: u32, limit: SlotLimit) {
+    /// The same with a ticket, which is for a place in the queue if the call is `queued`. It waits
+    /// there until [`resume`](Self::resume).
+    pub fn hold_ticket(
+        &self,
+        own: Option<Arc<dyn SlotOwner>>,
+        ticket: u32,
+        limit: SlotLimit,
+        queued: bool,
+    ) {
         let mut state = self.0.state.lock();
-        match state.keep_slot(own, Some(ticket), limit) {
-            None => self.hold_back(&mut state, Phase::Queue),
-            Some(too_late) => {
-                drop(state);
-                too_late.release(self);
-            }
+        if queued {
+            state.sent_at = None;
         }
+        if let Some(too_late) = state.keep_slot(own, Some(ticket), limit) {
+            drop(state);
+            too_late.release(self);
+        } else if queued {
+            self.hold_back(&mut state, Phase::Queue);
+        }
+    }
+
+    /// Tells a call that waits that it has a slot, and how much of its response to read ahead.
+    #[inline]
+    pub fn grant(&self, read_ahead: u32) {
+        self.0.read_ahead.store(read_ahead, Relaxed);
+        self.0.granted.store(true, Release);
+    }
+
+    /// Whether it has been told so.
+    #[inline]
+    pub fn is_granted(&self) -> bool {
+        self.0.granted.load(Acquire)
     }
 
     pub(super) fn introduce(&self) {
@@ -257,7 +269,13 @@ impl State {
     ) -> Option<HeldSlot> {
         self.report.limit = Some(limit);
         self.slot = Some((Hook(own), ticket));
-        if self.response == Stage::Closed { self.take_slot(Ending::Cancelled, None) } else { None }
+        if self.response == Stage::Closed {
+            return self.take_slot(Ending::Cancelled, None);
+        }
+        if self.since.is_some() {
+            self.report.charge(Phase::Queue, 0);
+        }
+        None
     }
 
     #[inline]

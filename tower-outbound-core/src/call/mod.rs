@@ -20,7 +20,7 @@ mod scope;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
@@ -80,6 +80,8 @@ struct Record {
     retrying: AtomicBool,
     expects_sockets: AtomicBool,
     hedge: AtomicBool,
+    granted: AtomicBool,
+    read_ahead: AtomicU32,
     checked_out: AtomicBool,
     on_new_socket: AtomicBool,
     upload_polled: AtomicBool,
@@ -125,7 +127,6 @@ struct State {
     dial_unfinished: bool,
     changed_socket: bool,
     ending: Option<Ending>,
-    read_ahead: u32,
     observer: Option<(Hook<dyn CallObserver>, u8)>,
     /// With its ticket, unless the slot's owner does not know of the call.
     slot: Option<(Hook<dyn SlotOwner>, Option<u32>)>,
@@ -269,6 +270,8 @@ impl Call {
             retrying: AtomicBool::new(false),
             expects_sockets: AtomicBool::new(false),
             hedge: AtomicBool::new(false),
+            granted: AtomicBool::new(false),
+            read_ahead: AtomicU32::new(0),
             checked_out: AtomicBool::new(false),
             on_new_socket: AtomicBool::new(false),
             upload_polled: AtomicBool::new(false),
@@ -289,7 +292,6 @@ impl Call {
                 dial_unfinished: false,
                 changed_socket: false,
                 ending: None,
-                read_ahead: 0,
                 observer: None,
                 slot: None,
                 lease: None,
@@ -392,9 +394,15 @@ impl Call {
         self.0.innermost.load(Relaxed) == role as u8
     }
 
+    /// Whether any layer needs its times. If not, it has no budget.
+    #[inline]
+    pub fn is_timed(&self) -> bool {
+        self.0.timed.load(Relaxed)
+    }
+
     #[inline]
     fn now(&self) -> Option<Moment> {
-        self.0.timed.load(Relaxed).then(Moment::now)
+        self.is_timed().then(Moment::now)
     }
 
     /// What has happened so far.

@@ -7,7 +7,7 @@ mod instruments;
 mod otel;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use http::{Method, StatusCode};
@@ -16,8 +16,8 @@ use tower_outbound_core::{CallReport, Phase, Protocol, Route, StopReason};
 
 #[cfg(feature = "metrics")]
 pub(crate) use facade::Facade;
-use instruments::Instrument;
 pub use instruments::histogram_buckets;
+use instruments::{DEFINITIONS, Instrument};
 #[cfg(feature = "opentelemetry")]
 pub(crate) use otel::Otel;
 
@@ -121,7 +121,8 @@ impl Exporter {
             Arc::new(RouteSeries {
                 route: route.clone(),
                 sinks: self.sinks.clone(),
-                bound: Mutex::default(),
+                plain: Default::default(),
+                labelled: Mutex::default(),
             })
         });
         Some(series.clone())
@@ -134,7 +135,9 @@ type SeriesKey = (Instrument, [Label; 3]);
 pub(crate) struct RouteSeries {
     route: Route,
     sinks: Arc<[Arc<dyn Sink>]>,
-    bound: Mutex<HashMap<SeriesKey, Vec<Series>>>,
+    /// For each instrument, the series with no other label. Most measurements go to these.
+    plain: [OnceLock<Vec<Series>>; DEFINITIONS.len()],
+    labelled: Mutex<HashMap<SeriesKey, Vec<Series>>>,
 }
 
 impl RouteSeries {
@@ -143,8 +146,12 @@ impl RouteSeries {
             instrument,
             std::array::from_fn(|index| labels.get(index).copied().unwrap_or(Label::None)),
         );
-        let mut bound = self.bound.lock();
-        bound.entry(key).or_insert_with(|| self.bind(key)).iter().for_each(|series| series(value));
+        let measure = |bound: &[Series]| bound.iter().for_each(|series| series(value));
+        if N == 0 {
+            measure(self.plain[instrument as usize].get_or_init(|| self.bind(key)));
+        } else {
+            measure(self.labelled.lock().entry(key).or_insert_with(|| self.bind(key)));
+        }
     }
 
     #[cold]

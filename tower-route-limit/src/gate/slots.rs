@@ -40,7 +40,7 @@ struct Ticket {
 
 enum Status {
     Waiting { waker: Option<Waker>, woken_in: Option<u32>, due: Option<Expiry> },
-    Holding { claimed: bool, reads_ahead: bool },
+    Holding { reads_ahead: bool },
 }
 
 pub(crate) enum Entry {
@@ -122,7 +122,7 @@ impl Slots {
     }
 
     fn admit(&mut self, id: usize, call: &Call) -> Entry {
-        let status = Status::Holding { claimed: true, reads_ahead: false };
+        let status = Status::Holding { reads_ahead: false };
         let key = self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
         self.hold(id, key);
         Entry::Holding(key as u32)
@@ -131,7 +131,7 @@ impl Slots {
     /// Gives a ticket to a call that walked in.
     pub(super) fn meet(&mut self, id: usize, call: &Call) {
         if call.give_ticket(self.tickets.vacant_key() as u32) {
-            let status = Status::Holding { claimed: true, reads_ahead: false };
+            let status = Status::Holding { reads_ahead: false };
             let key =
                 self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
             self.holders.push(&mut self.tickets, key);
@@ -151,12 +151,15 @@ impl Slots {
     /// Whether calls wait for slots whose holders have yet to be asked to read ahead.
     #[inline]
     pub(super) fn has_unasked(&self) -> bool {
-        let is_unasked = |key: usize| {
-            matches!(self.tickets[key].value.status, Status::Holding { reads_ahead: false, .. })
-        };
         self.waiting > 0
             && (self.line_with_walk_ins().is_some_and(|line| line.read_ahead > 0)
-                || self.holders.last().is_some_and(is_unasked))
+                || self.has_unasked_holder())
+    }
+
+    #[inline]
+    fn has_unasked_holder(&self) -> bool {
+        let status = |key: usize| &self.tickets[key].value.status;
+        matches!(self.holders.last().map(status), Some(Status::Holding { reads_ahead: false }))
     }
 
     #[inline]
@@ -208,11 +211,11 @@ impl Slots {
         };
         let (id, line) = (ticket.line, &mut self.lines[ticket.line]);
         match &mut ticket.status {
-            Status::Holding { claimed, .. } => *claimed = true,
+            Status::Holding { .. } => {}
             Status::Waiting { .. }
                 if line.has_room_for(Some(key)) && self.holders.len() < self.total =>
             {
-                self.grant(id, key, true);
+                self.grant(id, key);
             }
             Status::Waiting { waker: known, woken_in, due } => {
                 line.woken -= usize::from(woken_in.take() == Some(line.round));
@@ -241,8 +244,12 @@ impl Slots {
         }
     }
 
-    fn grant(&mut self, id: usize, key: usize, claimed: bool) -> Option<Waker> {
-        let waker = self.dequeue(id, key, Status::Holding { claimed, reads_ahead: false });
+    fn grant(&mut self, id: usize, key: usize) -> Option<Waker> {
+        // If others go on waiting, it is asked in the same step. That keeps the unasked ones last.
+        let reads_ahead = self.waiting > 1 && !self.has_unasked_holder();
+        let waker = self.dequeue(id, key, Status::Holding { reads_ahead });
+        let read_ahead = if reads_ahead { self.lines[id].read_ahead } else { 0 };
+        self.tickets[key].value.call.grant(read_ahead);
         self.hold(id, key);
         self.lines[id].unguard_if_calm();
         waker
@@ -252,14 +259,12 @@ impl Slots {
     pub(super) fn leave(&mut self, key: usize, end: &ExchangeEnd, wakeups: &mut Wakeups) -> Call {
         let ticket = &self.tickets[key].value;
         let (id, line) = (ticket.line, &mut self.lines[ticket.line]);
-        if let Status::Holding { claimed, .. } = ticket.status {
-            if claimed {
-                line.learn(end);
-            }
+        if let Status::Holding { .. } = ticket.status {
+            line.learn(end);
             line.occupancy.give_back();
             self.holders.remove(&mut self.tickets, key);
         } else {
-            self.dequeue(id, key, Status::Holding { claimed: false, reads_ahead: false });
+            self.dequeue(id, key, Status::Holding { reads_ahead: false });
             self.lines[id].unguard_if_calm();
         }
         self.offer_turn(id);
@@ -291,7 +296,7 @@ impl Slots {
             let Some(first) = line.waiters.first().filter(|_| line.free() > 0) else { continue };
             // The total's last slot is never up for grabs, or one busy route could keep it.
             if line.fairness == Fairness::Fair || self.holders.len() + 1 == self.total {
-                wakeups.push(self.grant(id, first, false));
+                wakeups.push(self.grant(id, first));
                 self.offer_turn(id);
             } else {
                 self.invite(id, wakeups);
