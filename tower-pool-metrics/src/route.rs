@@ -13,6 +13,7 @@ use tower_outbound_core::{CallReport, Route};
 
 use crate::export::{MethodLabel, RouteSeries};
 use crate::registry::Overflow;
+use crate::span::CallSpan;
 use crate::stripe::Stripe;
 use crate::striped::Striped;
 use crate::tally::{Tally, bump};
@@ -85,21 +86,7 @@ impl RouteStats {
         view
     }
 
-    fn count(&self, count: impl FnOnce(&mut Tally)) {
-        count(self.stripes.own().tally_at(Moment::now(), self.half_window));
-    }
-}
-
-impl CallObserver for RouteStats {
-    fn route(&self) -> &Route {
-        &self.route
-    }
-
-    fn address(&self) -> usize {
-        std::ptr::from_ref(self).addr()
-    }
-
-    fn event(&self, event: CallEvent) {
+    pub(crate) fn count_event(&self, event: CallEvent) {
         match event {
             CallEvent::Queued => _ = self.gauges.waiting.fetch_add(1, Relaxed),
             CallEvent::Dequeued => _ = self.gauges.waiting.fetch_sub(1, Relaxed),
@@ -111,7 +98,8 @@ impl CallObserver for RouteStats {
         self.series.iter().for_each(|series| series.call_event(event));
     }
 
-    fn finished(
+    #[inline]
+    pub(crate) fn count_finished(
         &self,
         method: u8,
         ending: Ending,
@@ -133,6 +121,30 @@ impl CallObserver for RouteStats {
                 series.limit_changed(self.gauges.exported.lock().note(report, Some(began)));
             }
         }
+    }
+
+    fn count(&self, count: impl FnOnce(&mut Tally)) {
+        count(self.stripes.own().tally_at(Moment::now(), self.half_window));
+    }
+}
+
+impl CallObserver for RouteStats {
+    fn route(&self) -> &Route {
+        &self.route
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    fn event(&self, event: CallEvent) {
+        self.count_event(event);
+        CallSpan::none().event(event);
+    }
+
+    fn finished(&self, note: u8, ending: Ending, report: &CallReport, began: Moment, now: Moment) {
+        self.count_finished(note, ending, report, began, now);
+        CallSpan::none().finish(ending, report);
     }
 }
 

@@ -11,9 +11,9 @@ mod enabled {
 
     use tower_outbound_core::internal::{CallEvent, CallObserver, Ending, Found, Moment};
     use tower_outbound_core::{CallReport, Route};
+    use tracing::Span;
     use tracing::field::Empty;
     use tracing::span::Entered;
-    use tracing::{Level, Span};
 
     use crate::route::RouteStats;
 
@@ -51,18 +51,46 @@ mod enabled {
             find: impl FnOnce() -> Arc<RouteStats>,
         ) -> Option<Arc<dyn CallObserver>> {
             let own = stats.into_own();
-            // Warnings may be wanted where spans are not.
-            let is_heard = tracing::event_enabled!(target: TARGET, Level::WARN);
-            if self.0.is_none() && !is_heard {
+            if self.0.is_none() {
                 return Some(own?);
             }
-            Some(Arc::new(Traced { stats: own.unwrap_or_else(find), span: self.0.clone() }))
+            Some(Arc::new(Traced { stats: own.unwrap_or_else(find), span: Self(self.0.clone()) }))
+        }
+
+        /// For a call that has none. Its events may be wanted all the same.
+        #[inline]
+        pub(crate) fn none() -> Self {
+            Self(Span::none())
+        }
+
+        pub(crate) fn event(&self, event: CallEvent) {
+            if let CallEvent::Retry { reason, backoff } = event {
+                tracing::info!(target: TARGET, parent: &self.0, reason, ?backoff, "retrying");
+            }
+        }
+
+        #[inline]
+        pub(crate) fn finish(&self, ending: Ending, report: &CallReport) {
+            let span = &self.0;
+            if !span.is_none() {
+                span.record("http.response.status_code", report.status().map(|it| it.as_u16()));
+                let resends = Some(report.attempts() - 1).filter(|count| *count > 0);
+                span.record("http.request.resend_count", resends);
+            }
+            let Ending::Failed(kind) = ending else { return };
+            span.record("error.type", kind.as_str());
+            let (reason, phase) = (kind.as_str(), report.phase().as_str());
+            if kind.is_rejection() {
+                tracing::warn!(target: TARGET, parent: span, reason, "call shed");
+            } else if kind.is_timeout() {
+                tracing::warn!(target: TARGET, parent: span, reason, phase, "call expired");
+            }
         }
     }
 
     struct Traced {
         stats: Arc<RouteStats>,
-        span: Span,
+        span: CallSpan,
     }
 
     impl CallObserver for Traced {
@@ -75,10 +103,8 @@ mod enabled {
         }
 
         fn event(&self, event: CallEvent) {
-            self.stats.event(event);
-            if let CallEvent::Retry { reason, backoff } = event {
-                tracing::info!(target: TARGET, parent: &self.span, reason, ?backoff, "retrying");
-            }
+            self.stats.count_event(event);
+            self.span.event(event);
         }
 
         fn finished(
@@ -89,21 +115,8 @@ mod enabled {
             began: Moment,
             now: Moment,
         ) {
-            self.stats.finished(note, ending, report, began, now);
-            let span = &self.span;
-            span.record("http.response.status_code", report.status().map(|it| it.as_u16()));
-            span.record(
-                "http.request.resend_count",
-                Some(report.attempts() - 1).filter(|it| *it > 0),
-            );
-            let Ending::Failed(kind) = ending else { return };
-            span.record("error.type", kind.as_str());
-            let (reason, phase) = (kind.as_str(), report.phase().as_str());
-            if kind.is_rejection() {
-                tracing::warn!(target: TARGET, parent: span, reason, "call shed");
-            } else if kind.is_timeout() {
-                tracing::warn!(target: TARGET, parent: span, reason, phase, "call expired");
-            }
+            self.stats.count_finished(note, ending, report, began, now);
+            self.span.finish(ending, report);
         }
     }
 }
@@ -112,8 +125,8 @@ mod enabled {
 mod disabled {
     use std::sync::Arc;
 
-    use tower_outbound_core::Route;
-    use tower_outbound_core::internal::{CallObserver, Found};
+    use tower_outbound_core::internal::{CallEvent, CallObserver, Ending, Found};
+    use tower_outbound_core::{CallReport, Route};
 
     use crate::route::RouteStats;
 
@@ -125,7 +138,15 @@ mod disabled {
             Self
         }
 
+        pub(crate) fn none() -> Self {
+            Self
+        }
+
         pub(crate) fn enter(&self) -> impl Sized {}
+
+        pub(crate) fn event(&self, _: CallEvent) {}
+
+        pub(crate) fn finish(&self, _: Ending, _: &CallReport) {}
 
         #[inline]
         pub(crate) fn observer(

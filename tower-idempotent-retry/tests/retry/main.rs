@@ -3,6 +3,7 @@
 mod bodies;
 mod budget;
 mod eligibility;
+mod head;
 mod hedging;
 mod transport;
 mod waiting;

@@ -149,9 +149,10 @@ impl Call {
         if let Some(rules) = rules {
             self.0.rules.get_or_init(|| rules);
         }
-        let state = &mut *self.edit();
-        (state.budget, state.enforced) = (Some(budget), true);
-        state.expiry = Some((budget.head_by, ErrorKind::DeadlineExceeded));
+        self.edit(|state| {
+            (state.budget, state.enforced) = (Some(budget), true);
+            state.expiry = Some((budget.head_by, ErrorKind::DeadlineExceeded));
+        });
     }
 
     /// Takes in the deadline in scope. A call's first poll may be in a scope that its making was not

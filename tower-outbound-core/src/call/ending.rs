@@ -5,12 +5,30 @@ use std::task::Waker;
 
 use http::Version;
 
-use super::hooks::HeldSlot;
-use super::{Call, Ending, Stage, State};
+use super::slot::HeldSlot;
+use super::{Call, Stage, State};
 use crate::socket::{Lease, Parting};
 use crate::sync::MutexGuard;
 use crate::time::Moment;
 use crate::{Error, ErrorKind};
+
+/// How a call or an exchange ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// A response arrived, and was read or dropped.
+    Answered,
+    /// It failed or expired.
+    Failed(ErrorKind),
+    /// Its future was dropped.
+    Cancelled,
+}
+
+impl Ending {
+    /// Whether a clock ended it.
+    pub fn is_timeout(self) -> bool {
+        matches!(self, Self::Failed(kind) if kind.is_timeout())
+    }
+}
 
 /// What an exchange held, to be given back once the record is unlocked.
 #[derive(Default)]

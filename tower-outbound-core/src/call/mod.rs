@@ -12,38 +12,39 @@ mod budget;
 mod download;
 mod duties;
 mod ending;
-mod hooks;
+mod observer;
+mod opening;
 mod progress;
+mod reporting;
 mod roster;
 mod scope;
+mod slot;
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
-use castaway::cast;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderValue, Method, Request, Version};
-use http_body::Body;
+use http::Request;
 
 pub use budget::{Announce, Budget, Expiry, Rules, deadline_in_scope, with_deadline};
 use download::Download;
 pub(crate) use duties::Duties;
-use hooks::Hook;
-pub use hooks::{CallEvent, CallObserver, Ending, ExchangeEnd, SlotLimit, SlotOwner};
+pub use ending::Ending;
+pub use observer::{CallEvent, CallObserver};
+pub use reporting::CallHandle;
 use roster::Listing;
 pub(crate) use scope::Scope;
+pub use slot::{ExchangeEnd, SlotLimit, SlotOwner};
 
 use crate::alarm::AlarmGuard;
 use crate::leg::Answer;
-use crate::site::{Site, Sites};
+use crate::site::{Hook, Site};
 use crate::socket::Lease;
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::Mutex;
 use crate::time::Moment;
-use crate::{CallReport, Delivery, Error, ErrorKind, HttpBody, RequestBody, Route, StopReason};
+use crate::{CallReport, Delivery, Error, ErrorKind, RequestBody, Route};
 
 /// The layers, in the order from outermost to innermost in which they share one record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +75,7 @@ struct Record {
     started: Option<Moment>,
     inherited: Option<Box<Inherited>>,
     rules: OnceLock<Arc<Rules>>,
+    /// The [`Role`] of the layer that has the request, or [`SEALED`].
     innermost: AtomicU8,
     duties: AtomicU8,
     timed: AtomicBool,
@@ -81,11 +83,13 @@ struct Record {
     expects_sockets: AtomicBool,
     hedge: AtomicBool,
     granted: AtomicBool,
+    /// How much of the response to read into memory, because calls wait for its slot.
     read_ahead: AtomicU32,
     checked_out: AtomicBool,
     on_new_socket: AtomicBool,
     upload_polled: AtomicBool,
     upload_cut: AtomicBool,
+    /// It has an expiry and no timer, for want of a runtime.
     alarm_lost: AtomicBool,
     over: AtomicBool,
     state: Mutex<State>,
@@ -159,72 +163,7 @@ impl State {
     }
 }
 
-/// A record's state, locked only if the record is shared.
-enum Edit<'a> {
-    Unshared(&'a mut State),
-    Locked(MutexGuard<'a, State>),
-}
-
-impl Deref for Edit<'_> {
-    type Target = State;
-
-    #[inline]
-    fn deref(&self) -> &State {
-        match self {
-            Self::Unshared(state) => state,
-            Self::Locked(state) => state,
-        }
-    }
-}
-
-impl DerefMut for Edit<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut State {
-        match self {
-            Self::Unshared(state) => state,
-            Self::Locked(state) => state,
-        }
-    }
-}
-
-fn is_grpc(request: &Request<RequestBody>) -> bool {
-    const GRPC: &[u8] = b"application/grpc";
-    request.method() == Method::POST
-        && (request.headers().get(CONTENT_TYPE))
-            .and_then(|value| value.as_bytes().trim_ascii_start().get(..GRPC.len()))
-            .is_some_and(|prefix| prefix.eq_ignore_ascii_case(GRPC))
-}
-
-/// hyper sends some requests without reading their body, whose being unread then proves nothing.
-fn must_be_read(request: &Request<RequestBody>) -> bool {
-    let is_zero =
-        |length: &HeaderValue| length.as_bytes().trim_ascii().iter().all(|it| *it == b'0');
-    !matches!(*request.method(), Method::GET | Method::HEAD | Method::CONNECT)
-        && request.version() >= Version::HTTP_11
-        && request.body().size_hint().upper() != Some(0)
-        && !request.headers().get(CONTENT_LENGTH).is_some_and(is_zero)
-}
-
 impl Call {
-    /// Gives `request` a record, unless the layer of `role` can share the one that it has. Says
-    /// whether it did.
-    pub(crate) fn join(request: &mut Request<RequestBody>, role: Role, sites: &Sites) -> bool {
-        match request.body().call() {
-            None => {
-                let inherited = Self::with_current(Self::bequeath);
-                Self::open(sites.get(request.uri()), request, role, inherited, false);
-            }
-            Some(call)
-                if call.0.innermost.load(Relaxed) < role as u8
-                    && call.0.site.serves(request.uri()) =>
-            {
-                return false;
-            }
-            Some(parent) => parent.clone().nest(sites.get(request.uri()), request, role),
-        }
-        true
-    }
-
     /// The call of a request whose layer has joined it.
     #[inline]
     pub fn of(request: &Request<RequestBody>) -> &Self {
@@ -246,88 +185,19 @@ impl Call {
         }
     }
 
-    /// Makes a record, and gives it to `request`.
-    fn open(
-        site: Arc<Site>,
-        request: &mut Request<RequestBody>,
-        role: Role,
-        inherited: Option<Box<Inherited>>,
-        timed: bool,
-    ) {
-        let budget = inherited.as_ref().and_then(|inherited| inherited.budget);
-        let timed = timed || role <= Role::Deadline || budget.is_some();
-        let started = timed.then(Moment::now);
-        let has_upload = !request.body().is_end_stream();
-        let call = Self(triomphe::Arc::new(Record {
-            site,
-            grpc: is_grpc(request),
-            started,
-            inherited,
-            rules: OnceLock::new(),
-            innermost: AtomicU8::new(role as u8),
-            duties: AtomicU8::new(0),
-            timed: AtomicBool::new(timed),
-            retrying: AtomicBool::new(false),
-            expects_sockets: AtomicBool::new(false),
-            hedge: AtomicBool::new(false),
-            granted: AtomicBool::new(false),
-            read_ahead: AtomicU32::new(0),
-            checked_out: AtomicBool::new(false),
-            on_new_socket: AtomicBool::new(false),
-            upload_polled: AtomicBool::new(false),
-            upload_cut: AtomicBool::new(false),
-            alarm_lost: AtomicBool::new(false),
-            over: AtomicBool::new(false),
-            state: Mutex::new(State {
-                report: CallReport::new(),
-                since: started,
-                sent_at: started,
-                head_at: None,
-                earlier: Delivery::NeverSent,
-                response: Stage::Awaited,
-                has_upload: has_upload && must_be_read(request),
-                uploading: has_upload,
-                consumed: false,
-                queued: false,
-                dial_unfinished: false,
-                changed_socket: false,
-                ending: None,
-                observer: None,
-                slot: None,
-                lease: None,
-                child: None,
-                budget,
-                enforced: false,
-                expiry: None,
-                listing: None,
-                waker: None,
-                rare: None,
-            }),
-            download: Mutex::new(Download::default()),
-        }));
-        *request.body_mut().call_mut() = Some(call);
-    }
-
     /// The state, if no other handle refers to the record.
     #[inline]
     fn unshared(&mut self) -> Option<&mut State> {
         Some(triomphe::Arc::get_mut(&mut self.0)?.state.get_mut())
     }
 
+    /// Changes the state, which is locked only if the record is shared.
     #[inline]
-    fn edit(&mut self) -> Edit<'_> {
-        if self.0.is_unique() {
-            Edit::Unshared(self.unshared().expect("only this handle could share it"))
-        } else {
-            Edit::Locked(self.0.state.lock())
+    fn edit<T>(&mut self, change: impl FnOnce(&mut State) -> T) -> T {
+        match self.unshared() {
+            Some(state) => change(state),
+            None => change(&mut self.0.state.lock()),
         }
-    }
-
-    /// Gives `request` the body type that carries a record.
-    #[inline(always)]
-    pub fn carrier<B: HttpBody>(request: Request<B>) -> Request<RequestBody> {
-        cast!(request, Request<RequestBody>)
-            .unwrap_or_else(|request| request.map(RequestBody::wrap))
     }
 
     /// Whether both handles refer to one record.
@@ -404,70 +274,10 @@ impl Call {
     fn now(&self) -> Option<Moment> {
         self.is_timed().then(Moment::now)
     }
-
-    /// What has happened so far.
-    pub fn report(&self) -> CallReport {
-        let state = self.0.state.lock();
-        let mut report = state.report.clone();
-        if state.ending.is_none() && state.since.or(self.0.started).is_some() {
-            let now = Moment::now();
-            report.total = self.0.started.map(|started| now - started);
-            if let Some(since) = state.since {
-                report.charge(report.phase, now.nanos_since(since));
-            }
-        }
-        self.complete_report(&state, &mut report);
-        report
-    }
-
-    /// Adds what is known beside the record's own copy of the report.
-    #[inline]
-    fn complete_report(&self, state: &State, report: &mut CallReport) {
-        if self.0.retrying.load(Relaxed) {
-            report.stop.get_or_insert(StopReason::Final);
-        }
-        if let Some(child) = &state.child {
-            report.absorb(&child.report());
-        }
-        report.delivery = state.earlier.followed_by(report.delivery);
-    }
-
-    /// A handle for users.
-    pub fn handle(&self) -> CallHandle {
-        CallHandle(self.clone())
-    }
-
-    /// An error of this call, as things stand.
-    pub fn error(&self, kind: ErrorKind) -> Error {
-        Error::new(kind, self.route().clone(), self.report())
-    }
-
-    /// Brings an error from further in up to date with what this record knows.
-    pub(crate) fn refresh(&self, error: &mut Error) {
-        error.0.report = self.report();
-        #[cfg(feature = "tonic")]
-        if self.0.grpc {
-            error.0.status = crate::transport::grpc_status(error);
-        }
-    }
 }
 
 impl fmt::Debug for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Call").field("route", self.route()).finish_non_exhaustive()
-    }
-}
-
-/// Gives the report of a call after its response body has been consumed.
-///
-/// It holds no slot or connection. Responses to gRPC calls and to calls through the reqwest adapter,
-/// whose bodies are hidden, have one in their extensions.
-#[derive(Clone, Debug)]
-pub struct CallHandle(Call);
-
-impl CallHandle {
-    /// What has happened to the call so far.
-    pub fn report(&self) -> CallReport {
-        self.0.report()
     }
 }

@@ -146,7 +146,7 @@ impl Call {
             return;
         }
         let roster = ROSTERS.get_or_default();
-        let expires = self.edit().expiry.map(|(expiry, _)| expiry.at);
+        let expires = self.edit(|state| state.expiry.map(|(expiry, _)| expiry.at));
         let (mut lists, due) = match expires.and_then(|due| roster.lock_swept_by(due)) {
             Some(lists) => (lists, expires),
             None => {

@@ -10,6 +10,8 @@ mod promise;
 mod reqwest;
 mod secrets;
 mod settings;
+mod sharing;
+mod stacking;
 
 use testkit::{Dialer, Upstream};
 use tower_outbound::{Client, ClientBuilder, Error};

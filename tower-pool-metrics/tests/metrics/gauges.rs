@@ -150,6 +150,20 @@ async fn routes_stay_within_the_cap_and_totals_still_add_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_route_that_was_called_often_makes_room_once_it_is_idle() {
+    let metrics = PoolMetrics::new().max_routes(1);
+    let mut service = metrics
+        .layer()
+        .layer(service_fn(async |_| Ok::<_, std::io::Error>(http::Response::new(String::new()))));
+    for _ in 0..100 {
+        service.call(get("http://earlier.test")).await.unwrap();
+    }
+    sleep(secs(61)).await;
+    service.call(get(API)).await.unwrap();
+    assert_eq!(metrics.snapshot().route(API).unwrap().calls, 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_upgraded_socket_is_counted_apart() {
     let upstream = Upstream::raw(|_, mut io| async move {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -1,25 +1,20 @@
 //! One look-up for all layers: from a URI to its route, and to each layer's state of that route.
 
+mod cache;
+
 use std::any::Any;
-use std::cell::RefCell;
 use std::fmt;
-use std::hash::BuildHasher;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use foldhash::fast::RandomState;
 use http::Uri;
 use http::uri::{Authority, Scheme};
-use thread_local::ThreadLocal;
+
+pub use cache::Sites;
 
 use crate::Route;
 use crate::call::{CallObserver, SlotOwner};
 use crate::table::{RouteState, RouteTable};
-
-const KEPT_PER_THREAD: usize = 16;
-
-/// A thread that calls more sites than it can keep makes room for one at every so many misses.
-const MISSES_PER_REPLACEMENT: u32 = 16;
 
 /// One spelling of an origin, with the states that the layers of a stack have for its route.
 ///
@@ -52,10 +47,15 @@ impl<D: ?Sized> Binding<D> {
         let state = find()?;
         Some(self.0.get_or_init(|| (table, state)))
     }
+}
 
+/// A call's way to a layer's state: its own reference, or `None` for the one in its site.
+pub(crate) struct Hook<D: ?Sized>(pub(crate) Option<Arc<D>>);
+
+impl<D: ?Sized> Hook<D> {
     #[inline]
-    pub(crate) fn state(&self) -> &Arc<D> {
-        &self.0.get().expect("bound before a call refers to it").1
+    pub(crate) fn get<'a>(&'a self, in_site: &'a Binding<D>) -> &'a Arc<D> {
+        self.0.as_ref().unwrap_or_else(|| &in_site.0.get().expect("bound before it is hooked").1)
     }
 }
 
@@ -169,75 +169,5 @@ impl RouteState for Site {
 impl fmt::Debug for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Site").field("route", &self.route).finish_non_exhaustive()
-    }
-}
-
-/// The sites of the calls that begin in one layer.
-#[derive(Default)]
-pub struct Sites {
-    hasher: RandomState,
-    shared: RouteTable<Site>,
-    /// Copies, so that threads share neither the table's lock nor a site's reference count.
-    own: ThreadLocal<RefCell<OwnSites>>,
-}
-
-#[derive(Default)]
-struct OwnSites {
-    sites: [Option<Arc<Site>>; KEPT_PER_THREAD],
-    misses: u32,
-}
-
-impl Sites {
-    #[inline]
-    pub(crate) fn get(&self, uri: &Uri) -> Arc<Site> {
-        let authority = authority_of(uri);
-        let (own, hash) = (self.own.get_or_default(), self.hasher.hash_one(authority));
-        match &own.borrow().sites[hash as usize % KEPT_PER_THREAD] {
-            Some(site) if site.is_spelled(uri.scheme(), authority) => return site.clone(),
-            _ => {}
-        }
-        self.get_shared(uri, hash, own)
-    }
-
-    #[inline(never)]
-    fn get_shared(&self, uri: &Uri, mut hash: u64, own: &RefCell<OwnSites>) -> Arc<Site> {
-        let (scheme, mut authority) = (uri.scheme(), authority_of(uri));
-        if let Some((_user_info, rest)) = authority.rsplit_once('@') {
-            (authority, hash) = (rest, self.hasher.hash_one(rest));
-        }
-        // A copy keeps its route in the layers' tables, which one called only once does not deserve.
-        let mut is_regular = !cfg!(outbound_shuttle);
-        let Ok(site) = self.shared.find_or_insert(
-            hash,
-            |_, site| site.is_spelled(scheme, authority),
-            || {
-                let route = Route::from_uri(uri);
-                is_regular = false;
-                Ok::<_, std::convert::Infallible>((
-                    route.clone(),
-                    Site::new(route, scheme, authority),
-                ))
-            },
-        );
-        if is_regular {
-            let OwnSites { sites, misses } = &mut *own.borrow_mut();
-            let place = &mut sites[hash as usize % KEPT_PER_THREAD];
-            *misses = (*misses + 1) % MISSES_PER_REPLACEMENT;
-            if place.is_none() || *misses == 0 {
-                *place = Some(Arc::new(Site::new(site.route.clone(), scheme, authority)));
-            }
-        }
-        site
-    }
-
-    /// Lets go of the sites that no call holds and no thread keeps, so that their routes can go.
-    pub fn sweep(&self) {
-        self.shared.sweep();
-    }
-}
-
-impl fmt::Debug for Sites {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sites").finish_non_exhaustive()
     }
 }
