@@ -36,6 +36,8 @@ fn queued_memory(runtime: &Runtime) {
         ($service:expr) => {
             &|| {
                 let (mut service, get) = ($service, gets());
+                // Once the route has a history, each waiter has a timer for its shedding.
+                runtime.block_on(Contestant::of(service.clone(), gets()).calls(100));
                 let _holder = runtime.block_on(async { service.call(get(0)).await });
                 let mut waiters = Vec::with_capacity(WAITERS);
                 let fill = async {

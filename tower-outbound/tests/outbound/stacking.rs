@@ -4,12 +4,14 @@ use std::panic::AssertUnwindSafe;
 
 use futures_util::FutureExt;
 use http::{Request, Response};
-use testkit::{Dialer, Reply, Upstream, get, hyper_client, is_pending, ms, read, secs, settle};
+use testkit::{
+    Dialer, Reply, RequestExt, Upstream, get, hyper_client, is_pending, ms, read, secs, settle,
+};
 use tokio::time::{Instant, sleep};
 use tower::layer::util::Identity;
 use tower::util::{BoxCloneService, MapErrLayer};
 use tower::{Layer, Service, ServiceBuilder, ServiceExt};
-use tower_outbound::deadline::{Deadline, DeadlineLayer};
+use tower_outbound::deadline::{Deadline, DeadlineLayer, Timeout};
 use tower_outbound::limit::RouteLimitLayer;
 use tower_outbound::metrics::PoolMetrics;
 use tower_outbound::retry::IdempotentRetryLayer;
@@ -103,6 +105,16 @@ async fn a_call_expires_on_time_whether_it_is_sent_or_queued() {
         let sent = sent.await.unwrap().unwrap_err();
         assert_eq!((sent.kind(), sent.phase()), (ErrorKind::DeadlineExceeded, Phase::Head));
         assert_eq!((began.elapsed(), stack.held()), (secs(2), (0, 0)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_short_deadline_is_kept_behind_a_long_one() {
+    for mut stack in usual_stacks() {
+        let (began, _long) = (Instant::now(), stack.call("/hang"));
+        let short = get(API).with(Timeout::total(ms(30))).map(RequestBody::new);
+        assert!(stack.service.call(short).await.unwrap_err().is_timeout());
+        assert_eq!(began.elapsed(), ms(30));
     }
 }
 

@@ -30,6 +30,15 @@ async fn an_unread_response_holds_its_slot_and_the_error_says_so() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_that_is_turned_away_at_once_is_told_of_an_unread_response() {
+    let upstream = Upstream::new(|_| Reply::ok());
+    let mut client = client(&RouteLimitLayer::new(1).max_queue(0), &Dialer::new(&upstream));
+    let _unread = client.call(get(API)).await.unwrap();
+    let error = client.call(get(API)).await.unwrap_err();
+    assert!(error.to_string().contains("an unread response holds a slot"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn many_calls_can_be_joined_before_any_response_is_read() {
     let upstream = Upstream::new(|seen| {
         if seen.index % 2 == 0 {
