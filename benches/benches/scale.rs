@@ -49,10 +49,10 @@ fn worst_wait(race: &Race, fairness: Fairness) -> f64 {
     worst.load(Relaxed) as f64 / 1e3
 }
 
-fn uris(count: usize) -> Arc<[Uri]> {
-    (0..count)
-        .map(|index| format!("https://host-{index}.example.test/v1/items").parse().expect("a URI"))
-        .collect()
+/// 10,000 URIs, over that many `hosts`. Their number is fixed so that only the routes differ.
+fn uris(hosts: usize) -> Arc<[Uri]> {
+    let uri = |index| format!("https://host-{}.example.test/v1/items/{index}", index % hosts);
+    (0..10_000).map(|index| uri(index).parse().expect("a URI")).collect()
 }
 
 fn to_each(

@@ -1,93 +1,43 @@
 //! The response body. It lives in the record, so that an expiry can drop it and a queue can have
 //! it read ahead while its reader is elsewhere.
 
-use std::future::poll_fn;
 use std::mem;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode, Version};
+use http::{StatusCode, Version};
 use http_body::{Frame, SizeHint};
 
-use super::{Call, Ending, Stage, State};
-use crate::alarm::set_alarm;
-use crate::body::{BoxBody, Fill, with_extra};
-use crate::sync::MutexGuard;
+use super::read_ahead::Ahead;
+use super::{Call, Ending, Stage};
+use crate::body::{BoxBody, with_extra};
 use crate::time::Moment;
 use crate::{BoxError, Delivery, Error, Phase, ResponseBody, transport};
-
-/// How long the reader has to come for a body before a task is spawned to read it ahead.
-const READER_GRACE: Duration = Duration::from_millis(1);
 
 type NextFrame = Option<Frame<Bytes>>;
 
 #[derive(Default)]
 pub(super) struct Download {
-    body: Option<BoxBody>,
-    generation: u8,
+    pub(super) body: Option<BoxBody>,
+    pub(super) generation: u8,
     touched: bool,
     expires: Option<Moment>,
     /// When the head or the latest frame reached the reader.
     last_progress: Option<Moment>,
     /// Present while the reader waits.
     pub(super) reader: Option<Waker>,
-    ahead: Option<Box<Ahead>>,
-}
-
-/// What was read on the reader's behalf.
-#[derive(Default)]
-struct Ahead {
-    first: Bytes,
-    /// Copied, since many small slices would each pin one of hyper's read buffers.
-    rest: Vec<u8>,
-    trailers: Option<HeaderMap>,
-    error: Option<Error>,
-    total: usize,
-    task: Option<Waker>,
-}
-
-impl Ahead {
-    fn push(&mut self, frame: Frame<Bytes>) {
-        match frame.into_data() {
-            Ok(data) => {
-                self.total += data.len();
-                if self.buffered() == 0 {
-                    self.first = data;
-                } else {
-                    self.rest.extend_from_slice(&data);
-                }
-            }
-            Err(frame) => self.trailers = frame.into_trailers().ok(),
-        }
-    }
-
-    fn pop(&mut self) -> Option<Result<Frame<Bytes>, Error>> {
-        if !self.first.is_empty() {
-            Some(Ok(Frame::data(mem::take(&mut self.first))))
-        } else if !self.rest.is_empty() {
-            Some(Ok(Frame::data(mem::take(&mut self.rest).into())))
-        } else {
-            let trailers = self.trailers.take().map(Frame::trailers).map(Ok);
-            trailers.or_else(|| self.error.clone().map(Err))
-        }
-    }
-
-    fn buffered(&self) -> usize {
-        self.first.len() + self.rest.len()
-    }
-
-    fn is_empty(&self) -> bool {
-        self.buffered() == 0 && self.trailers.is_none() && self.error.is_none()
-    }
+    pub(super) ahead: Option<Box<Ahead>>,
 }
 
 impl Download {
     /// Polls the transport's body, and drops it as soon as it has ended.
     #[inline]
-    fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Result<NextFrame, BoxError>> {
+    pub(super) fn poll_source(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<NextFrame, BoxError>> {
         let Some(body) = &mut self.body else { return Poll::Ready(Ok(None)) };
         let frame = ready!(body.as_mut().poll_frame(cx)).transpose();
         if !matches!(frame, Ok(Some(_))) || body.is_end_stream() {
@@ -98,7 +48,7 @@ impl Download {
 
     /// The transport's body keeps one waker, so the task must put its own back after the reader.
     #[inline]
-    fn nudge_task(&mut self) {
+    pub(super) fn nudge_task(&mut self) {
         if let Some(task) = self.ahead.as_mut().and_then(|ahead| ahead.task.take()) {
             task.wake();
         }
@@ -148,10 +98,7 @@ impl Call {
         drop(replaced);
 
         if read_ahead > 0 {
-            let cx = &mut Context::from_waker(Waker::noop());
-            if self.fill(self.0.download.lock(), read_ahead, cx).is_pending() {
-                self.schedule_reading_ahead(&mut self.0.state.lock());
-            }
+            self.begin_reading_ahead(read_ahead);
         }
         ResponseBody::new(self, generation, ended)
     }
@@ -201,7 +148,7 @@ impl Call {
     }
 
     #[inline]
-    fn received(&self, consumed: bool, now: Option<Moment>) {
+    pub(super) fn received(&self, consumed: bool, now: Option<Moment>) {
         let mut state = self.0.state.lock();
         if state.response == Stage::Streaming {
             state.response = Stage::Received;
@@ -252,105 +199,6 @@ impl Call {
         drop(download);
         self.close_exchange(Ending::Failed(kind));
         drop(body);
-    }
-
-    pub(crate) fn buffered(&self) -> usize {
-        self.0.download.lock().ahead.as_ref().map_or(0, |ahead| ahead.total)
-    }
-
-    /// Reads ahead for the reader itself.
-    pub(crate) fn poll_fill(&self, cap: usize, cx: &mut Context<'_>) -> Poll<Fill> {
-        let mut download = self.0.download.lock();
-        download.nudge_task();
-        download.reader = None;
-        let fill = self.fill(download, cap, cx);
-        if fill.is_pending() {
-            let mut download = self.0.download.lock();
-            download.reader = Some(cx.waker().clone());
-            // The task may have reached the end in between.
-            if download.body.is_none() {
-                cx.waker().wake_by_ref();
-            }
-        }
-        fill
-    }
-
-    /// Moves frames into memory until the body ends, waits, or proves longer than `cap`.
-    fn fill(
-        &self,
-        mut download: MutexGuard<'_, Download>,
-        cap: usize,
-        cx: &mut Context<'_>,
-    ) -> Poll<Fill> {
-        if self.is_over() {
-            return Poll::Ready(Fill::Failed(self.ended_error()));
-        }
-        let mut progressed = false;
-        let fill = loop {
-            let lower = download.body.as_ref().map(|body| body.size_hint().lower());
-            let ahead = download.ahead.get_or_insert_default();
-            match (&ahead.error, lower) {
-                (Some(error), _) => break Poll::Ready(Fill::Failed(error.clone())),
-                (None, None) => break Poll::Ready(Fill::Complete),
-                (None, Some(lower)) if lower.saturating_add(ahead.total as u64) > cap as u64 => {
-                    break Poll::Ready(Fill::Overflow);
-                }
-                (None, Some(_)) => {}
-            }
-            let Poll::Ready(frame) = download.poll_source(cx) else { break Poll::Pending };
-            progressed = true;
-            let ahead = download.ahead.get_or_insert_default();
-            match frame {
-                Ok(frame) => frame.into_iter().for_each(|frame| ahead.push(frame)),
-                Err(cause) => ahead.error = Some(transport::body_error(self, cause)),
-            }
-        };
-        let reader = download.reader.take_if(|_| progressed || fill.is_ready());
-        drop(download);
-        match &fill {
-            Poll::Ready(Fill::Complete) if progressed => self.received(false, None),
-            Poll::Ready(Fill::Failed(error)) if progressed => {
-                self.close_exchange(Ending::Failed(error.kind()));
-            }
-            _ => {}
-        }
-        reader.into_iter().for_each(Waker::wake);
-        fill
-    }
-
-    /// Has up to `cap` bytes of the response read into memory, because calls wait for its slot.
-    pub fn read_ahead(&self, cap: u32) {
-        let mut state = self.0.state.lock();
-        if self.0.read_ahead.swap(cap, Relaxed) == 0 && state.response == Stage::Streaming {
-            self.schedule_reading_ahead(&mut state);
-        }
-    }
-
-    fn schedule_reading_ahead(&self, state: &mut State) {
-        if state.ending.is_none() {
-            state.rare().read_ahead_alarm =
-                set_alarm(Moment::now() + READER_GRACE, Arc::new(self.clone()));
-        }
-    }
-
-    pub(super) fn start_reading_ahead_if_due(&self, now: Moment) {
-        let mut state = self.0.state.lock();
-        let rare = state.rare.as_mut();
-        let due = rare.and_then(|rare| rare.read_ahead_alarm.take_if(|alarm| alarm.at() <= now));
-        let cap = self.0.read_ahead.load(Relaxed) as usize;
-        if due.is_none() || state.response != Stage::Streaming {
-            return;
-        }
-        drop(state);
-        let (call, generation) = (self.clone(), self.0.download.lock().generation);
-        tokio::spawn(poll_fn(move |cx| {
-            let mut download = call.0.download.lock();
-            if download.generation != generation || download.body.is_none() {
-                return Poll::Ready(());
-            }
-            download.ahead.get_or_insert_default().task = Some(cx.waker().clone());
-            call.fill(download, cap, cx).map(drop)
-        }));
     }
 
     /// Whether a response holds its slot or socket while nobody reads it, and since when if known.

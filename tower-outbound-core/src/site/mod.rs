@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use http::Uri;
 use http::uri::{Authority, Scheme};
+use smallvec::SmallVec;
 
 pub use cache::Sites;
 
@@ -22,8 +23,8 @@ use crate::table::{RouteState, RouteTable};
 pub struct Site {
     route: Route,
     scheme: Option<Scheme>,
-    /// As written, less the user info.
-    authority: Box<str>,
+    /// As written, less the user info. Inline, to spare a program with many routes a cache miss.
+    authority: SmallVec<[u8; 32]>,
     pub(crate) observer: Binding<dyn CallObserver>,
     pub(crate) slot_owner: Binding<dyn SlotOwner>,
     retry: Binding<dyn Any + Send + Sync>,
@@ -107,7 +108,7 @@ impl Site {
         Self {
             route,
             scheme: scheme.cloned(),
-            authority: authority.into(),
+            authority: authority.as_bytes().into(),
             observer: Binding(OnceLock::new()),
             slot_owner: Binding(OnceLock::new()),
             retry: Binding(OnceLock::new()),
@@ -121,7 +122,7 @@ impl Site {
 
     #[inline]
     fn is_spelled(&self, scheme: Option<&Scheme>, authority: &str) -> bool {
-        *self.authority == *authority && self.scheme.as_ref() == scheme
+        *self.authority == *authority.as_bytes() && self.scheme.as_ref() == scheme
     }
 
     pub(crate) fn serves(&self, uri: &Uri) -> bool {

@@ -112,7 +112,8 @@ async fn a_call_expires_on_time_whether_it_is_sent_or_queued() {
 async fn a_short_deadline_is_kept_behind_a_long_one() {
     for mut stack in usual_stacks() {
         let (began, _long) = (Instant::now(), stack.call("/hang"));
-        let short = get(API).with(Timeout::total(ms(30))).map(RequestBody::new);
+        let short =
+            get("http://other.test/hang").with(Timeout::total(ms(30))).map(RequestBody::new);
         assert!(stack.service.call(short).await.unwrap_err().is_timeout());
         assert_eq!(began.elapsed(), ms(30));
     }

@@ -1,5 +1,7 @@
 //! Who holds a slot, who waits, and who is next. A state machine with no I/O.
 
+mod holders;
+
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
@@ -9,14 +11,13 @@ use slab::Slab;
 use tower_outbound_core::ErrorKind;
 use tower_outbound_core::internal::{Call, ExchangeEnd, Expiry, Moment, remove_and_shrink};
 
+pub(crate) use holders::Inspection;
+
 use super::line::Line;
 use super::list::{List, Node};
 use super::occupancy::Occupancy;
+use crate::Fairness;
 use crate::config::QueueConfig;
-use crate::{Fairness, Usage};
-
-/// How many holders an error message looks through for an unread response.
-const HOLDERS_INSPECTED: usize = 8;
 
 pub(super) struct Slots {
     tickets: Slab<Node<Ticket>>,
@@ -56,12 +57,6 @@ pub(crate) enum Turn {
     },
     /// The call ended, and its record gave the ticket back.
     Withdrawn,
-}
-
-pub(crate) struct Inspection {
-    pub(crate) usage: Usage,
-    pub(crate) full_total: Option<usize>,
-    pub(crate) oldest_holders: Vec<Call>,
 }
 
 /// Wakers to call once the lock is free. There is rarely more than one.
@@ -121,45 +116,14 @@ impl Slots {
         entry
     }
 
+    fn issue(&mut self, line: usize, call: &Call, status: Status) -> usize {
+        self.tickets.insert(Node::new(Ticket { call: call.clone(), line, status }))
+    }
+
     fn admit(&mut self, id: usize, call: &Call) -> Entry {
-        let status = Status::Holding { reads_ahead: false };
-        let key = self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
+        let key = self.issue(id, call, Status::Holding { reads_ahead: false });
         self.hold(id, key);
         Entry::Holding(key as u32)
-    }
-
-    /// Gives a ticket to a call that walked in.
-    pub(super) fn meet(&mut self, id: usize, call: &Call) {
-        if call.give_ticket(self.tickets.vacant_key() as u32) {
-            let status = Status::Holding { reads_ahead: false };
-            let key =
-                self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
-            self.holders.push(&mut self.tickets, key);
-        }
-    }
-
-    /// The only line of a gate without a total, if calls without a ticket hold some of its slots.
-    fn line_with_walk_ins(&self) -> Option<&Line> {
-        let line = self.lines.get(0).filter(|_| !self.has_total)?;
-        (line.occupancy.in_use() > self.holders.len()).then_some(line)
-    }
-
-    pub(super) fn has_walk_ins(&self) -> bool {
-        self.line_with_walk_ins().is_some()
-    }
-
-    /// Whether calls wait for slots whose holders have yet to be asked to read ahead.
-    #[inline]
-    pub(super) fn has_unasked(&self) -> bool {
-        self.waiting > 0
-            && (self.line_with_walk_ins().is_some_and(|line| line.read_ahead > 0)
-                || self.has_unasked_holder())
-    }
-
-    #[inline]
-    fn has_unasked_holder(&self) -> bool {
-        let status = |key: usize| &self.tickets[key].value.status;
-        matches!(self.holders.last().map(status), Some(Status::Holding { reads_ahead: false }))
     }
 
     #[inline]
@@ -181,26 +145,12 @@ impl Slots {
                 return Entry::Refused(ErrorKind::Shed);
             }
         }
-        let status = Status::Waiting { waker: None, woken_in: None, due };
-        let key = self.tickets.insert(Node::new(Ticket { call: call.clone(), line: id, status }));
-        line.waiters.push(&mut self.tickets, key);
+        let key = self.issue(id, call, Status::Waiting { waker: None, woken_in: None, due });
+        self.lines[id].waiters.push(&mut self.tickets, key);
         self.waiting += 1;
         self.offer_turn(id);
         self.ask_holders_to_read_ahead();
         Entry::Waiting(key as u32)
-    }
-
-    pub(super) fn ask_holders_to_read_ahead(&mut self) {
-        let mut next = self.holders.last().filter(|_| self.waiting > 0);
-        while let Some(key) = next {
-            next = List::before(&self.tickets, key);
-            let ticket = &mut self.tickets[key].value;
-            let Status::Holding { reads_ahead: asked @ false, .. } = &mut ticket.status else {
-                break;
-            };
-            *asked = true;
-            ticket.call.read_ahead(self.lines[ticket.line].read_ahead);
-        }
     }
 
     pub(super) fn poll_turn(&mut self, key: usize, call: &Call, waker: &Waker) -> Turn {
@@ -353,25 +303,5 @@ impl Slots {
 
     pub(super) fn adapted_lately(&self, id: usize) -> bool {
         self.lines[id].adaptive.as_ref().is_some_and(|controller| controller.adapted_lately())
-    }
-
-    pub(super) fn inspect(&self, id: usize) -> Inspection {
-        let line = &self.lines[id];
-        let total_is_full = self.holders.len() >= self.total;
-        let holders =
-            std::iter::successors(self.holders.first(), |key| List::after(&self.tickets, *key));
-        Inspection {
-            usage: Usage {
-                limit: line.occupancy.limit(),
-                in_use: line.occupancy.in_use(),
-                waiting: line.waiters.len(),
-                sockets: 0,
-            },
-            full_total: total_is_full.then_some(self.total),
-            oldest_holders: (holders.take(HOLDERS_INSPECTED).map(|key| &self.tickets[key].value))
-                .filter(|ticket| total_is_full || ticket.line == id)
-                .map(|ticket| ticket.call.clone())
-                .collect(),
-        }
     }
 }
