@@ -1,7 +1,6 @@
 //! The real layers, with shuttle's lock in place of std's, under thousands of schedules.
 //!
-//! Threads switch at locks and at the slot counter. The inner services here take none, since the layers call them inside
-//! a thread-local scope and shuttle's threads share one real thread.
+//! Threads switch at locks and at the slot counter.
 
 #![cfg(outbound_shuttle)]
 

@@ -82,7 +82,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for DeadlineService<S> {
         let leg = Leg::join(&mut request, Role::Deadline, &self.shared.sites);
         let forward = match self.shared.enforce(&mut request) {
             None => leg.forward(&mut self.inner, request),
-            Some(now) => leg.wait(leg.reject_expired(request, now)),
+            Some(now) => leg.into_forward(leg.reject_expired(request, now)),
         };
         ResponseFuture { forward }
     }

@@ -53,8 +53,7 @@ impl<S: HttpService> Attempts<S> {
 
     pub(crate) fn retry_reason(&self, call: &Call, answer: &Answer) -> Option<&'static str> {
         let is_retry = self.tally.retries + self.tally.free_resends > 0;
-        let context = Context { grpc: call.is_grpc(), eligibility: self.eligibility, is_retry };
-        retry_reason(answer, context, &self.route.config)
+        retry_reason(answer, Context::new(call, self.eligibility, is_retry), &self.route.config)
     }
 
     pub(crate) async fn begin_with(mut self, call: Call, first: Attempt<S>) -> Answer {
@@ -175,5 +174,5 @@ async fn drain(mut body: ResponseBody, bytes: usize, until: Moment) {
 }
 
 pub(crate) fn time_left(call: &Call, now: Moment) -> Option<Duration> {
-    Some(call.budget()?.head_by.at - now)
+    Some(call.head_due()?.at - now)
 }

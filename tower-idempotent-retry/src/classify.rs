@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, StatusCode};
 use tower_outbound_core::Error;
-use tower_outbound_core::internal::Answer;
+use tower_outbound_core::internal::{Answer, Call};
 
 use crate::config::Config;
 use crate::eligibility::Eligibility;
@@ -68,9 +68,15 @@ impl fmt::Debug for Classifier {
 /// What is known of a call when one of its attempts is classified.
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
-    pub(crate) grpc: bool,
-    pub(crate) eligibility: Eligibility,
-    pub(crate) is_retry: bool,
+    grpc: bool,
+    eligibility: Eligibility,
+    is_retry: bool,
+}
+
+impl Context {
+    pub(crate) fn new(call: &Call, eligibility: Eligibility, is_retry: bool) -> Self {
+        Self { grpc: call.is_grpc(), eligibility, is_retry }
+    }
 }
 
 /// The reason for another attempt, as a label, if `answer` gives one.

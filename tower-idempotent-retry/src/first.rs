@@ -50,7 +50,7 @@ impl First {
         let once = config.attempts == 1
             || eligibility == Eligibility::Forbidden
             || (config.strict && !eligibility.is_eligible());
-        let may_hedge = !once && config.hedge.is_some_and(|hedge| hedge.allows(eligibility));
+        let may_hedge = !once && config.hedge_for(eligibility).is_some();
         let needs_own_record = may_hedge || call.rules().is_some_and(|it| it.attempt.is_some());
         let (accepts_success, cap) =
             (route.accepts_success && !call.is_grpc(), config.replay_buffer);
@@ -81,9 +81,7 @@ impl First {
                 &of_origin.config
             }
         };
-        let context =
-            Context { grpc: call.is_grpc(), eligibility: self.eligibility, is_retry: false };
-        match retry_reason(answer, context, config) {
+        match retry_reason(answer, Context::new(call, self.eligibility, false), config) {
             Some(reason) => Sequel::Retry(reason),
             None if buffers_response(call, self.eligibility, config) => Sequel::Buffer,
             None => Sequel::None,

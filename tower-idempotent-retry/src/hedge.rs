@@ -11,6 +11,7 @@ use tower_outbound_core::internal::{
 use tower_outbound_core::{Delivery, HttpService, InvalidSetting, Phase};
 
 use crate::attempts::{Attempt, Attempts, time_left};
+use crate::config::Config;
 use crate::eligibility::Eligibility;
 use crate::pushback::Pushback;
 
@@ -72,9 +73,15 @@ impl Hedge {
     pub fn keyed(self, keyed: bool) -> Self {
         Self { keyed, ..self }
     }
+}
 
-    pub(crate) fn allows(self, eligibility: Eligibility) -> bool {
-        eligibility == Eligibility::Idempotent || (eligibility == Eligibility::Keyed && self.keyed)
+impl Config {
+    /// The hedge that a request of this kind may have.
+    pub(crate) fn hedge_for(&self, eligibility: Eligibility) -> Option<Hedge> {
+        self.hedge.filter(|hedge| {
+            eligibility == Eligibility::Idempotent
+                || (eligibility == Eligibility::Keyed && hedge.keyed)
+        })
     }
 }
 
@@ -91,8 +98,8 @@ impl<S: HttpService> Attempts<S> {
         let began = Moment::now();
         let Attempt { call: first_call, future: first } = first;
         let queued = first_call.report().delivery() == Delivery::NeverSent;
-        let allowed = |hedge: &Hedge| self.replay.is_some() && hedge.allows(self.eligibility);
-        let policy = self.route.config.hedge.filter(allowed).map(|hedge| hedge.delay);
+        let hedge = self.route.config.hedge_for(self.eligibility).filter(|_| self.replay.is_some());
+        let policy = hedge.map(|hedge| hedge.delay);
         let delay = match policy {
             // A call that had to queue shows that its route has no capacity to spare.
             _ if queued => None,

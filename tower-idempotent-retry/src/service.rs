@@ -67,7 +67,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
         let leg = Leg::join(&mut request, Role::Retry, &self.shared.routes.sites);
         let first = First::prepare(&self.shared.routes, &mut request);
         if first.needs_own_record {
-            let forward = leg.wait(self.begin_in_own_record(leg, first, request));
+            let forward = leg.into_forward(self.begin_in_own_record(leg, first, request));
             return ResponseFuture { forward, first: None };
         }
         let first = Some((first, self.shared.clone()));
@@ -94,13 +94,12 @@ impl<S: HttpService> ResponseFuture<S> {
         polled: &mut Poll<Answer>,
         cx: &mut Context<'_>,
     ) {
-        let Poll::Ready(answer) = polled else { return };
-        let reason = match forward.guard(answer, || first.sequel(&shared.routes, answer)) {
-            Sequel::None => return,
+        let Poll::Ready(answer) = mem::replace(polled, Poll::Pending) else { return };
+        let reason = match forward.guard(&answer, || first.sequel(&shared.routes, &answer)) {
+            Sequel::None => return *polled = Poll::Ready(answer),
             Sequel::Buffer => None,
             Sequel::Retry(reason) => Some(reason),
         };
-        let Poll::Ready(answer) = mem::replace(polled, Poll::Pending) else { return };
         forward.as_mut().defer(answer, |call, answer| {
             Attempts::new(first, &call, shared).continue_after(call, answer, reason)
         });

@@ -1,11 +1,11 @@
-//! The one lock type and the slot counter's type, so that a model checker can take their place.
+//! The locks, slot counter and thread-local of a call, so that a model checker can take their place.
 
 use std::sync::{PoisonError, TryLockError};
 
 #[cfg(outbound_shuttle)]
-use shuttle::sync as imp;
+pub(crate) use shuttle::{sync as imp, thread_local};
 #[cfg(not(outbound_shuttle))]
-use std::sync as imp;
+pub(crate) use std::{sync as imp, thread_local};
 
 pub use imp::atomic::AtomicUsize;
 

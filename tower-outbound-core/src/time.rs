@@ -104,6 +104,11 @@ pub(crate) fn nanos(duration: Duration) -> u64 {
 pub struct Timer(Option<Pin<Box<Sleep>>>);
 
 impl Timer {
+    /// Whether there is a runtime for a timer to be set in.
+    pub fn is_available() -> bool {
+        tokio::runtime::Handle::try_current().is_ok()
+    }
+
     /// Ready once it is `at`.
     pub fn poll_until(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
         let at = at.into();

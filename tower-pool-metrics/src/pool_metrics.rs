@@ -43,6 +43,8 @@ impl PoolMetrics {
 
     /// How many routes have figures of their own. The rest are summed under `_OTHER`, as is a route
     /// that has been idle for a window when room is needed. The default is 1,000.
+    ///
+    /// A thread that has stopped making calls keeps up to 16 of its routes from making room.
     pub fn max_routes(self, routes: usize) -> Self {
         self.change(|config| config.max_routes = routes)
     }

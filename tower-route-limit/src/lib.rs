@@ -12,6 +12,7 @@ mod routes;
 mod service;
 mod shed;
 mod sockets;
+mod waiter;
 
 pub use adaptive::Adaptive;
 pub use config::Fairness;

@@ -1,28 +1,24 @@
-//! One lane of one route: taking a slot, waiting for one, and explaining a refusal.
+//! One lane of one route: taking a slot or a place, and explaining a refusal.
 
 use std::fmt::Write;
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::Poll;
 use std::time::Duration;
 
-use tower_outbound_core::internal::{
-    Brief, Call, ExchangeEnd, Moment, RouteState, SlotLimit, SlotOwner, Timer,
-};
+use tower_outbound_core::internal::{Brief, Call, ExchangeEnd, RouteState, SlotLimit, SlotOwner};
 use tower_outbound_core::{Error, ErrorKind, Route};
 
 use crate::Usage;
 use crate::config::QueueConfig;
-use crate::gate::{Entry, Gate, Occupancy, Turn};
+use crate::gate::{Entry, Gate, Occupancy};
 use crate::sockets::Ledger;
 
 pub(crate) struct Queue {
     pub(crate) route: Route,
     lane: (u8, Option<Arc<str>>),
     pub(crate) config: QueueConfig,
-    gate: Arc<Gate>,
+    pub(crate) gate: Arc<Gate>,
     line: usize,
     occupancy: Arc<Occupancy>,
     /// A copy of what the ledger knows, for reading without its lock.
@@ -85,13 +81,12 @@ impl Queue {
     }
 
     /// `own` is this queue, unless the call's site holds it.
-    pub(crate) fn admit(&self, call: &Call, own: Option<Arc<Self>>) -> Option<Denial> {
+    pub(crate) fn enter_gate(&self, call: &Call, own: Option<Arc<Self>>) -> Option<Denial> {
         if self.config.adaptive.is_some() {
             call.start_clock();
         }
-        let due = call.is_timed().then(|| call.budget()).flatten().map(|budget| budget.head_by);
         let owner = own.clone().map(|queue| queue as _);
-        match self.gate.enter(self.line, call, due) {
+        match self.gate.enter(self.line, call, call.head_due()) {
             Entry::Holding(ticket) => {
                 call.hold_ticket(owner, ticket, self.slot_limit(), false);
                 None
@@ -116,43 +111,8 @@ impl Queue {
             .min()
     }
 
-    /// Waits until `ticket` holds a slot. The call's record gives the ticket back in every case.
-    pub(crate) async fn wait(
-        &self,
-        ticket: u32,
-        call: &Call,
-        timeout: Option<Moment>,
-    ) -> Result<(), Error> {
-        let mut timer = Timer::default();
-        let mut now = None;
-        poll_fn(|cx| {
-            while !call.is_granted() {
-                let shed_at = match self.gate.poll_turn(ticket, call, cx.waker()) {
-                    Turn::Granted => break,
-                    Turn::Withdrawn => return Poll::Ready(Err(call.ended_error())),
-                    Turn::Waiting { shed_at } => shed_at,
-                };
-                let timeout = timeout.map(|at| (at, ErrorKind::QueueTimeout));
-                let ends = timeout.into_iter().chain(shed_at.map(|at| (at, ErrorKind::Shed)));
-                let Some((at, kind)) = ends.min() else { return Poll::Pending };
-                if now.is_some_and(|now| at <= now) {
-                    return Poll::Ready(Err(self.error(call, kind)));
-                }
-                std::task::ready!(timer.poll_until(at, cx));
-                // Ask once more: a slot may be free by now, or the estimate may have moved.
-                now = Some(Moment::now().max(at));
-            }
-            Poll::Ready(Ok(()))
-        })
-        .await
-    }
-
-    pub(crate) fn timeout_from_now(&self, call: &Call) -> Option<Moment> {
-        self.patience(call).map(|patience| Moment::now() + patience)
-    }
-
     #[cold]
-    fn error(&self, call: &Call, kind: ErrorKind) -> Error {
+    pub(crate) fn error(&self, call: &Call, kind: ErrorKind) -> Error {
         let error = call.error(kind).with_route(self.route.clone()).with_note(self.describe());
         match self.patience(call) {
             Some(patience) if kind == ErrorKind::QueueTimeout => error.with_timeout(patience),

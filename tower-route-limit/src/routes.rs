@@ -69,7 +69,7 @@ impl Routes {
         let (own, call) = (queue.into_own(), Call::of_mut(request));
         let Some(limit) = limit else {
             call.list_if_asked();
-            return (self.queue_of(call, &own).admit(call, own.clone()), release_at_head);
+            return (self.queue_of(call, &own).enter_gate(call, own.clone()), release_at_head);
         };
         call.hold_slot(own.map(|queue| queue as _), limit);
         (None, release_at_head)

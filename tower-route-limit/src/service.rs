@@ -10,6 +10,7 @@ use tower_service::Service;
 
 use crate::queue::Denial;
 use crate::routes::Routes;
+use crate::waiter::Waiter;
 
 /// The service made by [`RouteLimitLayer`](crate::RouteLimitLayer).
 ///
@@ -42,10 +43,10 @@ impl<S: HttpService> RouteLimit<S> {
             Denial::Refused(error) => return leg.reject(request, error),
         };
         let (shared, call) = (self.shared.clone(), Call::of(&request));
-        let timeout = shared.routes.queue_of(call, &own).timeout_from_now(call);
+        let waiter = Waiter::new(shared.routes.queue_of(call, &own), call, ticket);
         leg.defer(request, |leg, request| async move {
             let call = Call::of(&request);
-            shared.routes.queue_of(call, &own).wait(ticket, call, timeout).await?;
+            waiter.wait(shared.routes.queue_of(call, &own), call).await?;
             call.resume()?;
             let forward = leg.forward(&mut shared.spare.get(), request);
             forward.await
@@ -69,7 +70,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for RouteLimit<S> {
         let (denial, release_at_head) = self.shared.routes.admit(&mut request);
         let forward = match denial {
             None => leg.forward(&mut self.inner, request),
-            Some(denial) => leg.wait(self.keep_back(leg, denial, request)),
+            Some(denial) => leg.into_forward(self.keep_back(leg, denial, request)),
         };
         ResponseFuture { forward, release_at_head }
     }

@@ -52,7 +52,7 @@ impl Call {
     pub(super) fn bequeath(&self) -> Option<Box<Inherited>> {
         // After the original request, it may be a copy from a layer that resends.
         let mut state = self.0.state.lock();
-        if self.is_sealed() || state.report.delivery.is_unprocessed() {
+        if self.is_sealed() || state.child.is_some() || state.report.delivery.is_unprocessed() {
             state.earlier = state.earlier.max(Delivery::PossiblyProcessed);
         }
         state.budget.map(|_| Box::new(self.bequest(&state)))

@@ -123,6 +123,13 @@ impl Call {
         self.0.state.lock().budget
     }
 
+    /// When its response head is due.
+    #[inline]
+    pub fn head_due(&self) -> Option<Expiry> {
+        // One that is not timed has no budget, and is spared the lock.
+        Some(self.is_timed().then(|| self.budget())??.head_by)
+    }
+
     /// The time that it had before any deadline layer of its own.
     #[inline]
     pub fn inherited_budget(&self) -> Option<Budget> {

@@ -26,7 +26,7 @@ impl Duties {
 
     #[inline]
     pub(crate) fn contains(self, duty: Self) -> bool {
-        self.0 & duty.0 != 0
+        self.0 & duty.0 == duty.0
     }
 
     #[inline]
@@ -58,7 +58,7 @@ impl Call {
 
     /// Notes that the request is with the layer of `role`, and what is left to be done.
     #[inline]
-    pub(crate) fn admit(&self, role: Role, duties: Duties) {
+    pub(crate) fn reach(&self, role: Role, duties: Duties) {
         self.0.innermost.store(role as u8, Relaxed);
         self.set_duties(duties);
     }
@@ -69,7 +69,7 @@ impl Call {
         let duties = self.duties();
         if duties.contains(Duties::ENLIST) {
             self.set_duties(duties.without(Duties::ENLIST));
-            self.enlist();
+            self.enlist(duties.contains(Duties::WAKE));
         }
     }
 }

@@ -4,7 +4,8 @@
 //! share one record. A later attempt, or a layer out of that order, gets a child record, which
 //! the parent's report and ending include.
 //!
-//! Locks are taken in this order: `download`, a limit's gate, `state`, a child's `state`. Slots,
+//! Locks are taken in this order: `download`, a limit's gate, `state`, a child's `state`, a list
+//! of alarms. The roster's lock comes before the last and beside no other. Slots,
 //! sockets and observers are told of an ending only after `state` is unlocked.
 
 mod attempts;
@@ -266,9 +267,8 @@ impl Call {
         self.0.innermost.load(Relaxed) == role as u8
     }
 
-    /// Whether any layer needs its times. If not, it has no budget.
     #[inline]
-    pub fn is_timed(&self) -> bool {
+    fn is_timed(&self) -> bool {
         self.0.timed.load(Relaxed)
     }
 

@@ -1,7 +1,7 @@
 //! The list through which a call in progress can be found: by its timer, by a queue that waits for
 //! its slot, and by a snapshot.
 //!
-//! Nearly every call ends before anybody looks. So it is entered once, in a slab of its thread, and
+//! Nearly every call ends before anybody looks. So it is entered in a slab of its thread, and
 //! gets an alarm of its own or becomes known to its queue only if it is still there when they ask.
 
 use std::collections::BTreeMap;
@@ -23,7 +23,8 @@ const SWEEP_WITHIN: Duration = Duration::from_secs(1);
 
 static ROSTERS: ThreadLocal<Roster> = ThreadLocal::new();
 
-/// No record is locked or dropped under this lock.
+/// No record is locked or dropped under this lock. It is std's even under the model checker, whose
+/// locks cannot outlive one execution.
 #[derive(Default)]
 #[repr(align(64))]
 struct Roster(Mutex<Lists>);
@@ -140,13 +141,25 @@ impl Drop for Listing {
 
 impl Call {
     /// Lists the call until it ends. If it has an expiry, that ends it whether or not anybody polls.
+    ///
+    /// A call that is listed already stays where it is, with its timer, unless it has a `new_deadline`.
     #[inline]
-    pub(super) fn enlist(&mut self) {
+    pub(super) fn enlist(&mut self, new_deadline: bool) {
         if self.is_over() {
             return;
         }
+        let (expires, listed) = self.edit(|state| {
+            let listed = state.listing.as_ref().map(|listing| (listing.roster, listing.epoch));
+            (state.expiry.map(|(expiry, _)| expiry.at), listed.filter(|_| !new_deadline))
+        });
+        if let Some((roster, epoch)) = listed {
+            // It may have been introduced before it had a slot.
+            if epoch < roster.lock().introduced {
+                self.introduce();
+            }
+            return;
+        }
         let roster = ROSTERS.get_or_default();
-        let expires = self.edit(|state| state.expiry.map(|(expiry, _)| expiry.at));
         let (mut lists, due) = match expires.and_then(|due| roster.lock_swept_by(due)) {
             Some(lists) => (lists, expires),
             None => {

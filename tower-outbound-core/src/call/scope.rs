@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Call, SEALED};
 
-thread_local!(static CURRENT: Cell<Option<Call>> = const { Cell::new(None) });
+crate::sync::thread_local!(static CURRENT: Cell<Option<Call>> = const { Cell::new(None) });
 
 /// Lends a handle to the thread as its current call, and takes it back when dropped.
 pub(crate) struct Scope<'a>(&'a mut Option<Call>);

@@ -154,17 +154,21 @@ where
                     }
                 }
             }
-            StepProjection::Deferred { work } => match work.0.get_mut().as_mut().poll(cx) {
+            StepProjection::Deferred { work } => match hold.poll(work.0.get_mut().as_mut(), cx) {
                 Poll::Pending => return hold.pending(cx),
                 Poll::Ready(Ok(response)) => {
                     self.set(Self::Done);
                     return Poll::Ready(Ok(hold.accept(response)));
                 }
-                Poll::Ready(Err(error)) => error,
+                Poll::Ready(Err(error)) => {
+                    self.set(Self::Done);
+                    hold.abandon(Ending::Failed(error.kind()));
+                    error
+                }
             },
         };
         self.set(Self::Done);
-        Poll::Ready(Err(hold.reject(error)))
+        Poll::Ready(Err(hold.send_up(error)))
     }
 }
 

@@ -37,7 +37,7 @@ impl Hold {
     pub(super) fn take(leg: Leg, request: &mut Request<RequestBody>) -> Self {
         let call = Call::of_mut(request);
         call.list_if_asked();
-        call.admit(leg.role, Duties::NONE);
+        call.reach(leg.role, Duties::NONE);
         Self::new(leg, call.clone())
     }
 
@@ -52,13 +52,6 @@ impl Hold {
         held(&self.call)
     }
 
-    /// Only the transport, and a user's layer that may make a call of its own, need to see this one.
-    #[inline]
-    fn scope(&mut self) -> Option<Scope<'_>> {
-        let is_seen = self.sending.is_edge() || self.duties.contains(Duties::CANCEL);
-        is_seen.then(|| Scope::enter(&mut self.call))
-    }
-
     /// Calls `inner`, which is ready.
     #[inline(always)]
     pub(super) fn send<S: HttpService>(
@@ -67,7 +60,7 @@ impl Hold {
         mut request: Request<RequestBody>,
     ) -> S::Future {
         self.sending.begin::<S>(held(&self.call), &mut request);
-        let _scope = self.scope();
+        let _scope = Scope::enter(&mut self.call);
         inner.call(request)
     }
 
@@ -80,14 +73,15 @@ impl Hold {
         !self.call().is_over()
     }
 
-    /// Polls the inner service's future.
+    /// Polls `future` with the call in scope: for the connector, and for a user's layer that sends a
+    /// copy of the request or makes a call of its own.
     #[inline(always)]
-    pub(super) fn poll<F: Future>(
+    pub(super) fn poll<F: Future + ?Sized>(
         &mut self,
         future: Pin<&mut F>,
         cx: &mut Context<'_>,
     ) -> Poll<F::Output> {
-        let _scope = self.scope();
+        let _scope = Scope::enter(&mut self.call);
         future.poll(cx)
     }
 
@@ -144,7 +138,7 @@ impl Hold {
     }
 
     /// Sends the call up with `error`.
-    pub(super) fn reject(&mut self, error: Error) -> Error {
+    pub(super) fn send_up(&mut self, error: Error) -> Error {
         self.sending = Sending::default();
         error.with_call(self.call.take())
     }

@@ -83,7 +83,7 @@ impl Leg {
 
     #[inline]
     fn begin(call: &Call, role: Role, duties: Duties) -> Self {
-        call.admit(role, duties.without(Duties::END | Duties::REPORT) | Duties::HOLD);
+        call.reach(role, duties.without(Duties::END | Duties::REPORT) | Duties::HOLD);
         Self { role, duties }
     }
 
@@ -99,7 +99,7 @@ impl Leg {
         }
         match self.send(&mut next.service, request) {
             Ok((hold, future)) => Forward::sent(self, Some(hold), future),
-            Err(waiting) => self.wait(waiting),
+            Err(waiting) => self.into_forward(waiting),
         }
     }
 
@@ -179,7 +179,7 @@ impl Leg {
     /// The future of a call that waits. Apart from [`defer`](Self::defer), so that the usual path
     /// builds its future in place.
     #[inline(always)]
-    pub fn wait<F>(self, Waiting(hold, work): Waiting) -> Forward<F> {
+    pub fn into_forward<F>(self, Waiting(hold, work): Waiting) -> Forward<F> {
         Forward::deferred(self, hold, work)
     }
 }

@@ -42,12 +42,12 @@ impl Sites {
     #[inline]
     pub(crate) fn get(&self, uri: &Uri) -> Arc<Site> {
         let authority = authority_of(uri);
-        let (mut own, hash) = (self.own(), self.hasher.hash_one(authority));
-        match &own.sites[hash as usize % KEPT_PER_THREAD] {
+        let hash = self.hasher.hash_one(authority);
+        match &self.own().sites[hash as usize % KEPT_PER_THREAD] {
             Some(site) if site.is_spelled(uri.scheme(), authority) => return site.clone(),
             _ => {}
         }
-        self.get_shared(uri, hash, &mut own)
+        self.get_shared(uri, hash)
     }
 
     #[inline]
@@ -60,12 +60,13 @@ impl Sites {
     }
 
     #[inline(never)]
-    fn get_shared(&self, uri: &Uri, mut hash: u64, own: &mut OwnSites) -> Arc<Site> {
+    fn get_shared(&self, uri: &Uri, mut hash: u64) -> Arc<Site> {
         let (scheme, mut authority) = (uri.scheme(), authority_of(uri));
         if let Some((_user_info, rest)) = authority.rsplit_once('@') {
             (authority, hash) = (rest, self.hasher.hash_one(rest));
         }
         // A copy keeps its route in the layers' tables, which one called only once does not deserve.
+        // Under the model checker none does, so that eviction is always possible.
         let mut is_regular = !cfg!(outbound_shuttle);
         let Ok(site) = self.shared.find_or_insert(
             hash,
@@ -77,7 +78,7 @@ impl Sites {
             },
         );
         if is_regular {
-            let OwnSites { sites, misses, .. } = own;
+            let OwnSites { sites, misses, .. } = &mut *self.own();
             let place = &mut sites[hash as usize % KEPT_PER_THREAD];
             *misses = (*misses + 1) % MISSES_PER_REPLACEMENT;
             if place.is_none() || *misses == 0 {

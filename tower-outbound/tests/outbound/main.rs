@@ -3,6 +3,7 @@
 mod client;
 mod cooperation;
 mod diagnosis;
+mod failover;
 mod grpc;
 mod mixed;
 mod overload;

@@ -2,17 +2,26 @@
 
 use std::sync::{Arc, OnceLock};
 
-use testkit::{Reply, Upstream, get, mock, ms, read, secs};
+use futures_util::future::try_join_all;
+use http::{Request, Response};
+use testkit::{BoxError, Reply, Upstream, full, get, is_pending, mock, ms, read, secs, settle};
 use tokio::runtime::{Builder, Runtime};
-use tokio::time::sleep;
-use tower::{Layer, Service};
+use tokio::time::{sleep, timeout};
+use tower::buffer::Buffer;
+use tower::{Layer, Service, service_fn};
+use tower_outbound::deadline::DeadlineLayer;
+use tower_outbound::limit::RouteLimitLayer;
 use tower_outbound::metrics::{FindingKind, PoolMetrics};
-use tower_outbound::{Client, OutboundLayer, Route};
+use tower_outbound::{Client, HttpService, OutboundLayer, RequestBody, Route};
 
 use crate::{API, fetch, over};
 
 fn paused() -> Runtime {
     Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
+}
+
+fn answering() -> impl HttpService {
+    service_fn(async |_| Ok::<_, BoxError>(Response::new(full("ok"))))
 }
 
 fn in_use(layer: &OutboundLayer) -> usize {
@@ -30,7 +39,7 @@ async fn clients_that_share_their_metrics_keep_their_own_limits_and_retries() {
         let calls: Vec<_> = (0..5).map(|_| tokio::spawn(fetch(&client, API))).collect();
         sleep(ms(5)).await;
         assert_eq!(upstream.received().len() - before, most_at_once);
-        futures_util::future::try_join_all(calls).await.unwrap();
+        try_join_all(calls).await.unwrap();
         assert_eq!(upstream.received().len() - before, 5 * size);
     }
     assert_eq!(metrics.snapshot().route(API).unwrap().calls, 10);
@@ -73,16 +82,58 @@ fn a_call_that_outlives_its_runtime_expires_on_the_next() {
         let _context = first.enter();
         layer.layer(inner).call(get(API))
     };
-    let answer = paused().block_on(async { tokio::time::timeout(secs(60), call).await });
+    let answer = paused().block_on(async { timeout(secs(60), call).await });
     assert!(answer.unwrap().unwrap_err().is_timeout());
     assert_eq!(in_use(&layer), 0);
+}
+
+#[test]
+fn a_deadline_holds_when_the_limit_is_called_on_a_runtime_that_then_idles() {
+    let ((inner, _exchanges), [caller, worker]) = (mock(), [paused(), paused()]);
+    let (buffer, work) =
+        Buffer::<Request<RequestBody>, _>::pair(RouteLimitLayer::new(1).layer(inner), 8);
+    let call = {
+        let _context = caller.enter();
+        DeadlineLayer::new(ms(200)).layer(buffer).call(get(API))
+    };
+    worker.spawn(work);
+    worker.block_on(settle());
+    let answer = caller.block_on(async { timeout(secs(2), call).await });
+    assert!(answer.unwrap().unwrap_err().is_timeout());
+}
+
+#[test]
+fn an_idle_runtime_does_not_stop_reading_ahead_on_another() {
+    let (mut service, [idle, running]) =
+        (RouteLimitLayer::new(1).layer(answering()), [paused(), paused()]);
+    idle.block_on(async {
+        let (first, mut second) = (service.call(get(API)), Box::pin(service.call(get(API))));
+        assert!(is_pending(&mut second).await);
+        drop(first);
+    });
+    running.block_on(async {
+        let both = try_join_all([service.call(get(API)), service.call(get(API))]);
+        assert_eq!(timeout(secs(60), both).await.unwrap().unwrap().len(), 2);
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_clients_refusal_does_not_hide_a_buffered_call_from_its_queue() {
+    let buffer =
+        Buffer::<Request<RequestBody>, _>::new(RouteLimitLayer::new(1).layer(answering()), 8);
+    let mut service = DeadlineLayer::new(secs(5)).layer(buffer);
+    let both = try_join_all([service.call(get(API)), service.call(get(API))]);
+    // Its error message looks through every call, before the two have reached their limit.
+    let mut other = RouteLimitLayer::new(1).max_queue(0).layer(answering());
+    let (_holder, _refused) = (other.call(get(API)), other.call(get(API)));
+    assert_eq!(both.await.unwrap().len(), 2);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_users_function_may_call_the_client_that_runs_it() {
     let (upstream, slot) = (Upstream::new(|_| Reply::ok()), Arc::new(OnceLock::<Client>::new()));
     let (own, (calls, mut made)) = (Arc::downgrade(&slot), tokio::sync::mpsc::unbounded_channel());
-    let route_by = move |request: &http::Request<_>| {
+    let route_by = move |request: &Request<_>| {
         if request.uri().path() == "/outer" {
             let mut client = own.upgrade().unwrap().get().unwrap().clone();
             calls.send(client.call(get(API))).unwrap();

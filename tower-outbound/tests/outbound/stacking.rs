@@ -51,6 +51,7 @@ fn stacks(retry: IdempotentRetryLayer, limit: impl Fn() -> RouteLimitLayer) -> V
                 "/hang" => Reply::hang(),
                 "/busy" => Reply::status(503).header("retry-after", "1"),
                 "/flaky" if seen.index < 2 => Reply::status(503).text("busy"),
+                "/slow" => Reply::ok().after(ms(100)),
                 "/close" => Reply::close(),
                 _ => Reply::ok(),
             });
@@ -116,6 +117,28 @@ async fn a_short_deadline_is_kept_behind_a_long_one() {
             get("http://other.test/hang").with(Timeout::total(ms(30))).map(RequestBody::new);
         assert!(stack.service.call(short).await.unwrap_err().is_timeout());
         assert_eq!(began.elapsed(), ms(30));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_that_is_first_seen_in_a_poll_counts_for_shedding() {
+    for mut stack in usual_stacks() {
+        for _ in 0..20 {
+            read(stack.call("/slow").await.unwrap()).await.unwrap();
+        }
+        let _holder = stack.call("/hang");
+        let error = Deadline::after(ms(500)).scope(stack.call("/")).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Shed);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn responses_can_be_joined_before_any_is_read() {
+    for mut stack in usual_stacks() {
+        let calls = [(); 5].map(|()| stack.call("/"));
+        for response in futures_util::future::try_join_all(calls).await.unwrap() {
+            assert_eq!(read(response).await.unwrap(), "ok");
+        }
     }
 }
 

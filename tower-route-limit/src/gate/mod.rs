@@ -19,23 +19,26 @@ use slots::{Slots, Wakeups};
 
 use crate::config::QueueConfig;
 
-/// How long a woken waiter of an unfair line has to come, before the next is woken too. Also how
-/// long a queue stands before the calls that walked in ahead of it are looked for.
-const PATIENCE: Duration = Duration::from_millis(2);
+/// How long a woken waiter of an unfair line has to come, before the next is woken too.
+const NUDGE_AFTER: Duration = Duration::from_millis(2);
+
+/// Looking for the calls that walked in touches every thread's list of calls. So a waiter gives them
+/// this long to leave first, and an error message looks at most this often.
+pub(crate) const LOOK_AFTER: Duration = Duration::from_millis(2);
 
 /// The slots of one route, or with a total those of all routes.
 pub(crate) struct Gate(Mutex<State>);
 
 struct State {
     slots: Slots,
-    alarm: Option<AlarmGuard>,
+    nudge: Option<AlarmGuard>,
     /// When walk-ins were last looked for, for the sake of an error message.
     looked: Option<Moment>,
 }
 
 impl Gate {
     pub(crate) fn new(total: Option<usize>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { slots: Slots::new(total), alarm: None, looked: None })))
+        Arc::new(Self(Mutex::new(State { slots: Slots::new(total), nudge: None, looked: None })))
     }
 
     pub(crate) fn add_line(&self, config: &QueueConfig) -> (usize, Arc<Occupancy>) {
@@ -54,11 +57,11 @@ impl Gate {
         self.0.lock().slots.adapted_lately(line)
     }
 
-    pub(crate) fn enter(self: &Arc<Self>, line: usize, call: &Call, due: Option<Expiry>) -> Entry {
-        self.change(|slots, _| slots.enter(line, call, due))
+    pub(crate) fn enter(&self, line: usize, call: &Call, due: Option<Expiry>) -> Entry {
+        self.0.lock().slots.enter(line, call, due)
     }
 
-    /// Any thread of any runtime may come here, so this sets no alarm.
+    /// Any thread of any runtime may come here, so this asks nothing of the call that needs a timer.
     pub(crate) fn meet(&self, line: usize, call: &Call) {
         self.0.lock().slots.meet(line, call);
     }
@@ -66,15 +69,21 @@ impl Gate {
     /// Makes the holders of all slots known, but not for every call of a flood that is turned away.
     pub(crate) fn look_for_walk_ins(&self) {
         let mut state = self.0.lock();
-        if state.slots.has_walk_ins() && state.looked.is_none_or(|at| at.elapsed() >= PATIENCE) {
+        if state.slots.has_walk_ins() && state.looked.is_none_or(|at| at.elapsed() >= LOOK_AFTER) {
             state.looked = Some(Moment::now());
             drop(state);
             Call::introduce_all();
         }
     }
 
-    pub(crate) fn poll_turn(&self, ticket: u32, call: &Call, waker: &Waker) -> Turn {
-        self.0.lock().slots.poll_turn(ticket as usize, call, waker)
+    pub(crate) fn poll_turn(
+        &self,
+        ticket: u32,
+        call: &Call,
+        due: Option<Expiry>,
+        waker: &Waker,
+    ) -> Turn {
+        self.0.lock().slots.poll_turn(ticket as usize, call, due, waker)
     }
 
     pub(crate) fn leave(self: &Arc<Self>, ticket: u32, end: &ExchangeEnd) {
@@ -93,45 +102,39 @@ impl Gate {
         self.change(|slots, wakeups| slots.set_total(total, wakeups));
     }
 
+    /// Finds the calls that walked in ahead of the waiters, and has their responses read ahead.
+    pub(crate) fn ask_walk_ins_to_read_ahead(&self) {
+        Call::introduce_all();
+        self.0.lock().slots.ask_holders_to_read_ahead();
+    }
+
+    /// What `change` returns is dropped only once the lock is free.
     #[inline]
-    fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut Slots, &mut Wakeups) -> T) -> T {
+    fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut Slots, &mut Wakeups) -> T) {
         let mut wakeups = Wakeups::default();
         let mut state = self.0.lock();
-        let State { slots, alarm, .. } = &mut *state;
-        let result = change(slots, &mut wakeups);
-        let mut cannot_wait = false;
-        if alarm.is_none() && (slots.has_unclaimed() || slots.has_unasked()) {
-            *alarm = set_alarm(Moment::now() + PATIENCE, self.clone());
+        let State { slots, nudge, .. } = &mut *state;
+        let leftover = change(slots, &mut wakeups);
+        if slots.has_unclaimed() && nudge.is_none() {
+            *nudge = set_alarm(Moment::now() + NUDGE_AFTER, self.clone());
             // With no runtime to set a timer in, nobody may be left waiting on another.
-            cannot_wait = alarm.is_none();
-            while cannot_wait && slots.has_unclaimed() {
+            while nudge.is_none() && slots.has_unclaimed() {
                 slots.nudge(&mut wakeups);
             }
         }
         drop(state);
+        drop(leftover);
         wakeups.wake();
-        if cannot_wait {
-            self.ask_walk_ins_to_read_ahead();
-        }
-        result
-    }
-
-    fn ask_walk_ins_to_read_ahead(&self) {
-        if self.0.lock().slots.has_unasked() {
-            Call::introduce_all();
-            self.0.lock().slots.ask_holders_to_read_ahead();
-        }
     }
 }
 
 impl Alarm for Gate {
     fn ring(self: Arc<Self>, _: Moment) {
-        self.ask_walk_ins_to_read_ahead();
-        self.0.lock().alarm = None;
+        self.0.lock().nudge = None;
         self.change(Slots::nudge);
     }
 
     fn orphaned(&self) {
-        self.0.lock().alarm = None;
+        self.0.lock().nudge = None;
     }
 }

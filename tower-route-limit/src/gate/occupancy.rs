@@ -69,7 +69,7 @@ impl Occupancy {
         count == 0
     }
 
-    /// For the holder of the gate's lock, like the two below.
+    /// For the holder of the gate's lock, as are `unguard` and `take`.
     pub(super) fn guard(&self) {
         if !self.is_guarded() {
             self.word.fetch_or(GUARDED, SeqCst);

@@ -35,7 +35,7 @@ impl Slots {
 
     /// Whether calls wait for slots whose holders have yet to be asked to read ahead.
     #[inline]
-    pub(crate) fn has_unasked(&self) -> bool {
+    pub(super) fn has_unasked(&self) -> bool {
         self.waiting > 0
             && (self.line_with_walk_ins().is_some_and(|line| line.read_ahead > 0)
                 || self.has_unasked_holder())

@@ -40,7 +40,7 @@ struct Ticket {
 }
 
 enum Status {
-    Waiting { waker: Option<Waker>, woken_in: Option<u32>, due: Option<Expiry> },
+    Waiting { waker: Option<Waker>, woken_in: Option<u32> },
     Holding { reads_ahead: bool },
 }
 
@@ -54,6 +54,8 @@ pub(crate) enum Turn {
     Granted,
     Waiting {
         shed_at: Option<Moment>,
+        /// Some holders walked in, and have yet to be asked to read ahead.
+        has_unasked: bool,
     },
     /// The call ended, and its record gave the ticket back.
     Withdrawn,
@@ -111,7 +113,7 @@ impl Slots {
     pub(super) fn enter(&mut self, id: usize, call: &Call, due: Option<Expiry>) -> Entry {
         self.lines[id].occupancy.guard();
         let has_room = self.lines[id].has_room_for(None) && self.holders.len() < self.total;
-        let entry = if has_room { self.admit(id, call) } else { self.enqueue(id, call, due) };
+        let entry = if has_room { self.let_in(id, call) } else { self.enqueue(id, call, due) };
         self.lines[id].unguard_if_calm();
         entry
     }
@@ -120,7 +122,7 @@ impl Slots {
         self.tickets.insert(Node::new(Ticket { call: call.clone(), line, status }))
     }
 
-    fn admit(&mut self, id: usize, call: &Call) -> Entry {
+    fn let_in(&mut self, id: usize, call: &Call) -> Entry {
         let key = self.issue(id, call, Status::Holding { reads_ahead: false });
         self.hold(id, key);
         Entry::Holding(key as u32)
@@ -145,7 +147,7 @@ impl Slots {
                 return Entry::Refused(ErrorKind::Shed);
             }
         }
-        let key = self.issue(id, call, Status::Waiting { waker: None, woken_in: None, due });
+        let key = self.issue(id, call, Status::Waiting { waker: None, woken_in: None });
         self.lines[id].waiters.push(&mut self.tickets, key);
         self.waiting += 1;
         self.offer_turn(id);
@@ -153,7 +155,13 @@ impl Slots {
         Entry::Waiting(key as u32)
     }
 
-    pub(super) fn poll_turn(&mut self, key: usize, call: &Call, waker: &Waker) -> Turn {
+    pub(super) fn poll_turn(
+        &mut self,
+        key: usize,
+        call: &Call,
+        due: Option<Expiry>,
+        waker: &Waker,
+    ) -> Turn {
         let Some(Node { value: ticket, .. }) =
             self.tickets.get_mut(key).filter(|node| node.value.call.is(call))
         else {
@@ -167,14 +175,14 @@ impl Slots {
             {
                 self.grant(id, key);
             }
-            Status::Waiting { waker: known, woken_in, due } => {
+            Status::Waiting { waker: known, woken_in } => {
                 line.woken -= usize::from(woken_in.take() == Some(line.round));
                 if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
                     *known = Some(waker.clone());
                 }
-                let shed_at = line.shed_at(*due);
+                let shed_at = line.shed_at(due);
                 self.offer_turn(id);
-                return Turn::Waiting { shed_at };
+                return Turn::Waiting { shed_at, has_unasked: self.has_unasked() };
             }
         }
         Turn::Granted
@@ -186,7 +194,7 @@ impl Slots {
         line.waiters.remove(&mut self.tickets, key);
         self.waiting -= 1;
         match mem::replace(&mut self.tickets[key].value.status, status) {
-            Status::Waiting { waker, woken_in, .. } => {
+            Status::Waiting { waker, woken_in } => {
                 line.woken -= usize::from(woken_in == Some(line.round));
                 waker
             }
@@ -262,7 +270,7 @@ impl Slots {
         while let Some(key) = next.filter(|_| line.woken < line.free()) {
             next = List::after(&self.tickets, key);
             all_woken = next.is_none();
-            if let Status::Waiting { waker, woken_in: woken_in @ None, .. } =
+            if let Status::Waiting { waker, woken_in: woken_in @ None } =
                 &mut self.tickets[key].value.status
             {
                 *woken_in = Some(line.round);
