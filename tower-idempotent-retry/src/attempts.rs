@@ -14,7 +14,7 @@ use crate::first::{First, buffers_response};
 use crate::pushback::Pushback;
 use crate::replay::Replay;
 use crate::routes::RetryRoute;
-use crate::service::Shared;
+use crate::service::Means;
 
 /// An attempt in a record of its own.
 pub(crate) struct Attempt<S: HttpService> {
@@ -36,18 +36,18 @@ pub(crate) struct Attempts<S> {
     tally: Tally,
     /// From an answer that lost a race, and still binds the next attempt.
     pub(crate) pushback: Pushback,
-    shared: Arc<Shared<S>>,
+    means: Arc<Means<S>>,
 }
 
 impl<S: HttpService> Attempts<S> {
-    pub(crate) fn new(first: First, call: &Call, shared: Arc<Shared<S>>) -> Self {
+    pub(crate) fn new(first: First, call: &Call, means: Arc<Means<S>>) -> Self {
         Self {
-            route: first.route.unwrap_or_else(|| shared.routes.get(call.route())),
+            route: first.route.unwrap_or_else(|| means.routes.get(call.route())),
             eligibility: first.eligibility,
             replay: first.replay,
             tally: Tally::default(),
             pushback: Pushback::None,
-            shared,
+            means,
         }
     }
 
@@ -160,7 +160,7 @@ impl<S: HttpService> Attempts<S> {
                 .headers_mut()
                 .try_insert("grpc-previous-rpc-attempts", HeaderValue::from(previous));
         }
-        Attempt::send(leg, &mut self.shared.spare.get(), request)
+        Attempt::send(leg, &mut self.means.spare.get(), request)
     }
 
     pub(crate) fn count_hedge(&mut self) {

@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
+use thread_local::ThreadLocal;
 use tower_outbound_core::internal::{Answer, Call, Forward, Leg, Next, Role, Spare, Waiting};
 use tower_outbound_core::{Error, HttpBody, HttpService, RequestBody, ResponseBody};
 use tower_service::Service;
@@ -17,13 +18,21 @@ use crate::routes::Routes;
 ///
 /// It is always ready: each attempt makes the inner service ready for itself.
 #[derive(Clone, Debug)]
-pub struct IdempotentRetry<S> {
+pub struct IdempotentRetry<S: Send> {
     inner: Next<S>,
     shared: Arc<Shared<S>>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Shared<S> {
+struct Shared<S: Send> {
+    routes: Arc<Routes>,
+    /// One for each thread, since every call counts a reference to it.
+    means: ThreadLocal<Arc<Means<S>>>,
+}
+
+/// What a call needs for further attempts.
+#[derive(Debug)]
+pub(crate) struct Means<S> {
     pub(crate) routes: Arc<Routes>,
     pub(crate) spare: Spare<Next<S>>,
 }
@@ -33,7 +42,14 @@ impl<S: HttpService> IdempotentRetry<S> {
 
     pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
         let inner = Next::new::<Self>(Role::Retry, inner);
-        Self { shared: Arc::new(Shared { routes, spare: Spare::new(inner.clone()) }), inner }
+        Self { inner, shared: Arc::new(Shared { routes, means: ThreadLocal::new() }) }
+    }
+
+    #[inline]
+    fn means(&self) -> Arc<Means<S>> {
+        let Shared { routes, means } = &*self.shared;
+        let make = || Means { routes: routes.clone(), spare: Spare::new(self.inner.clone()) };
+        means.get_or(|| Arc::new(make())).clone()
     }
 
     #[inline(never)]
@@ -47,7 +63,7 @@ impl<S: HttpService> IdempotentRetry<S> {
             let call = Call::of(&request).clone();
             let leg = Leg::attempt(&call, &mut request);
             let attempt = Attempt::send(leg, &mut self.inner, request);
-            Attempts::new(first, &call, self.shared.clone()).begin_with(call, attempt)
+            Attempts::new(first, &call, self.means()).begin_with(call, attempt)
         })
     }
 }
@@ -70,7 +86,7 @@ impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
             let forward = leg.into_forward(self.begin_in_own_record(leg, first, request));
             return ResponseFuture { forward, first: None };
         }
-        let first = Some((first, self.shared.clone()));
+        let first = Some((first, self.means()));
         ResponseFuture { forward: leg.forward(&mut self.inner, request), first }
     }
 }
@@ -81,7 +97,7 @@ pin_project! {
     pub struct ResponseFuture<S: HttpService> {
         #[pin]
         forward: Forward<S::Future>,
-        first: Option<(First, Arc<Shared<S>>)>,
+        first: Option<(First, Arc<Means<S>>)>,
     }
 }
 
@@ -90,18 +106,18 @@ impl<S: HttpService> ResponseFuture<S> {
     #[inline(never)]
     fn judge(
         mut forward: Pin<&mut Forward<S::Future>>,
-        (first, shared): (First, Arc<Shared<S>>),
+        (first, means): (First, Arc<Means<S>>),
         polled: &mut Poll<Answer>,
         cx: &mut Context<'_>,
     ) {
         let Poll::Ready(answer) = mem::replace(polled, Poll::Pending) else { return };
-        let reason = match forward.guard(&answer, || first.sequel(&shared.routes, &answer)) {
+        let reason = match forward.guard(&answer, || first.sequel(&means.routes, &answer)) {
             Sequel::None => return *polled = Poll::Ready(answer),
             Sequel::Buffer => None,
             Sequel::Retry(reason) => Some(reason),
         };
         forward.as_mut().defer(answer, |call, answer| {
-            Attempts::new(first, &call, shared).continue_after(call, answer, reason)
+            Attempts::new(first, &call, means).continue_after(call, answer, reason)
         });
         *polled = forward.poll_answer(cx);
     }

@@ -152,6 +152,11 @@ impl<T: RouteState> RouteTable<T> {
         self.shards.iter().for_each(|shard| shard.0.lock().sweep(false));
     }
 
+    /// Forgets every entry, held or not: for a table in which a route may have two states.
+    pub(crate) fn clear(&self) {
+        self.shards.iter().for_each(|shard| shard.0.lock().entries.clear());
+    }
+
     /// The state of every route in the table.
     pub fn states(&self) -> Vec<Arc<T>> {
         let mut states = Vec::new();

@@ -1,10 +1,10 @@
 //! The figures of all routes, within a bound.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
+use std::{fmt, ptr};
 
 use foldhash::HashMap;
 use http::Request;
@@ -104,17 +104,14 @@ impl Registry {
         }
         let stats = match self.config.route_by.custom(request) {
             None => {
-                let mut is_full = false;
-                let in_site = call.site().observer(&self.table, || {
-                    let stats = self.own_stats(call.route());
-                    is_full = stats.is_none();
-                    stats
-                });
-                let find = if is_full { Self::stats_when_full } else { Self::stats };
-                Found::new(in_site, || find(self, call.route()))
+                let find = || self.stats(call.route());
+                Found::new(call.site().observer(&self.table, find), find)
             }
             Some(route) => Found::Own(self.stats(&route)),
         };
+        if ptr::eq(&*stats, &*self.overflow.other) {
+            self.make_room(call.started().unwrap_or_else(Moment::now));
+        }
         let method = MethodLabel::of(request.method());
         let span = CallSpan::new(stats.route(), method.as_str());
         stats.call_began();
@@ -123,12 +120,11 @@ impl Registry {
         span
     }
 
-    #[inline]
     fn stats(&self, route: &Route) -> Arc<RouteStats> {
-        self.own_stats(route).unwrap_or_else(|| self.stats_when_full(route))
+        let after_sweep = || self.make_room(Moment::now()).then(|| self.own_stats(route))?;
+        self.own_stats(route).or_else(after_sweep).unwrap_or_else(|| self.overflow.other.clone())
     }
 
-    #[inline]
     fn own_stats(&self, route: &Route) -> Option<Arc<RouteStats>> {
         let stats = self.table.get_or_try_insert(route, || {
             let add_one = |routes| (routes < self.config.max_routes).then_some(routes + 1);
@@ -145,19 +141,22 @@ impl Registry {
         stats.ok()
     }
 
-    #[cold]
-    fn stats_when_full(&self, route: &Route) -> Arc<RouteStats> {
+    /// Forgets idle routes, unless that was done lately. Says whether it did.
+    fn make_room(&self, now: Moment) -> bool {
         let mut last_sweep = self.last_sweep.lock();
-        if last_sweep.is_some_and(|at| at.elapsed() < SWEEP_INTERVAL) {
-            return self.overflow.other.clone();
+        if last_sweep.is_some_and(|at| now < at + SWEEP_INTERVAL) {
+            return false;
         }
-        *last_sweep = Some(Moment::now());
+        *last_sweep = Some(now);
         self.sites.sweep();
         self.overflow.needs_room.store(true, Relaxed);
         self.table.sweep();
         self.overflow.needs_room.store(false, Relaxed);
-        drop(last_sweep);
-        self.own_stats(route).unwrap_or_else(|| self.overflow.other.clone())
+        if self.overflow.routes.load(Relaxed) < self.config.max_routes {
+            // So that the routes in `_OTHER` ask again.
+            self.sites.clear();
+        }
+        true
     }
 
     /// Every route that has seen traffic, by name, with `_OTHER` last.

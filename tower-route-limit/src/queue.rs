@@ -126,8 +126,8 @@ impl SlotOwner for Queue {
         match ticket {
             Some(ticket) => self.gate.leave(ticket, end),
             None => {
-                let sampled = end.budget.is_some() && self.occupancy.is_sample_due();
-                if self.occupancy.give_back() || sampled {
+                let is_busy = self.occupancy.give_back();
+                if is_busy || (end.budget.is_some() && self.occupancy.is_sample_due()) {
                     self.gate.freed(self.line, end);
                 }
             }

@@ -95,6 +95,12 @@ impl Sites {
         drop(self.own());
         self.shared.sweep();
     }
+
+    /// Lets go of every site, so that later calls find their states anew.
+    pub fn clear(&self) {
+        self.shared.clear();
+        self.sweep();
+    }
 }
 
 impl fmt::Debug for Sites {

@@ -35,18 +35,16 @@ pub(crate) struct Binding<D: ?Sized>(OnceLock<(u64, Arc<D>)>);
 
 impl<D: ?Sized> Binding<D> {
     #[inline]
-    fn of<T>(&self, table: &RouteTable<T>, find: impl FnOnce() -> Option<Arc<D>>) -> Option<&D> {
-        let (bound_to, state) = match self.0.get() {
-            Some(bound) => bound,
-            None => self.bind(table.id(), find)?,
-        };
+    fn of<T>(&self, table: &RouteTable<T>, find: impl FnOnce() -> Arc<D>) -> Option<&D> {
+        let (bound_to, state) = self.0.get().unwrap_or_else(|| self.bind(table.id(), find));
         (*bound_to == table.id()).then_some(state)
     }
 
+    /// `find` runs outside the cell's lock, since it may sweep sites.
     #[cold]
-    fn bind(&self, table: u64, find: impl FnOnce() -> Option<Arc<D>>) -> Option<&(u64, Arc<D>)> {
-        let state = find()?;
-        Some(self.0.get_or_init(|| (table, state)))
+    fn bind(&self, table: u64, find: impl FnOnce() -> Arc<D>) -> &(u64, Arc<D>) {
+        let state = find();
+        self.0.get_or_init(|| (table, state))
     }
 }
 
@@ -129,15 +127,15 @@ impl Site {
         self.is_spelled(uri.scheme(), authority_of(uri)) || self.route == Route::from_uri(uri)
     }
 
-    /// The metrics layer's state, which `find` gets from `table` the first time. `None` if `find`
-    /// declines, or if the site holds that of another table. The next two are alike.
+    /// The metrics layer's state, which `find` gets from `table` the first time. `None` if the
+    /// site holds that of another table. The next two are alike.
     #[inline]
     pub fn observer<T: CallObserver>(
         &self,
         table: &RouteTable<T>,
-        find: impl FnOnce() -> Option<Arc<T>>,
+        find: impl FnOnce() -> Arc<T>,
     ) -> Option<&T> {
-        (self.observer.of(table, || Some(find()?))? as &dyn Any).downcast_ref()
+        (self.observer.of(table, || find())? as &dyn Any).downcast_ref()
     }
 
     /// The limit layer's state.
@@ -147,7 +145,7 @@ impl Site {
         table: &RouteTable<T>,
         find: impl FnOnce() -> Arc<T>,
     ) -> Option<&T> {
-        (self.slot_owner.of(table, || Some(find()))? as &dyn Any).downcast_ref()
+        (self.slot_owner.of(table, || find())? as &dyn Any).downcast_ref()
     }
 
     /// The retry layer's state.
@@ -157,7 +155,7 @@ impl Site {
         table: &RouteTable<T>,
         find: impl FnOnce() -> Arc<T>,
     ) -> Option<&T> {
-        self.retry.of(table, || Some(find()))?.downcast_ref()
+        self.retry.of(table, || find())?.downcast_ref()
     }
 }
 

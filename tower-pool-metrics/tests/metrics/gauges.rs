@@ -158,9 +158,14 @@ async fn a_route_that_was_called_often_makes_room_once_it_is_idle() {
     for _ in 0..100 {
         service.call(get("http://earlier.test")).await.unwrap();
     }
-    sleep(secs(61)).await;
-    service.call(get(API)).await.unwrap();
-    assert_eq!(metrics.snapshot().route(API).unwrap().calls, 1);
+    // Summed under `_OTHER` at first, and called all the while.
+    for _ in 0..70 {
+        service.call(get(API)).await.unwrap();
+        sleep(secs(1)).await;
+    }
+    let snapshot = metrics.snapshot();
+    assert!(snapshot.route(API).unwrap().calls >= 5);
+    assert_eq!(snapshot.total.calls, 170);
 }
 
 #[tokio::test(start_paused = true)]
