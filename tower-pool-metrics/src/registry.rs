@@ -102,20 +102,20 @@ impl Registry {
         if self.has_connector.load(Relaxed) {
             call.expect_sockets();
         }
-        let stats = match self.config.route_by.custom(request) {
-            None => {
-                let find = || self.stats(call.route());
-                Found::new(call.site().observer(&self.table, find), find)
-            }
+        let find = || self.stats(call.route());
+        let mut stats = match self.config.route_by.custom(request) {
+            None => Found::new(call.site().observer(&self.table, find), find),
             Some(route) => Found::Own(self.stats(&route)),
         };
-        if ptr::eq(&*stats, &*self.overflow.other) {
-            self.make_room(call.started().unwrap_or_else(Moment::now));
+        if matches!(stats, Found::InSite(stats) if ptr::eq(stats, &*self.overflow.other))
+            && self.make_room(call.started().unwrap_or_else(Moment::now))
+        {
+            stats = Found::Own(find());
         }
         let method = MethodLabel::of(request.method());
         let span = CallSpan::new(stats.route(), method.as_str());
         stats.call_began();
-        let own = span.observer(stats, || self.stats(call.route()));
+        let own = span.observer(stats, call.site());
         Call::of_mut(request).observe(own, method.0);
         span
     }

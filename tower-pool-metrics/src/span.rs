@@ -9,7 +9,7 @@ pub(crate) use enabled::CallSpan;
 mod enabled {
     use std::sync::Arc;
 
-    use tower_outbound_core::internal::{CallEvent, CallObserver, Ending, Found, Moment};
+    use tower_outbound_core::internal::{CallEvent, CallObserver, Ending, Found, Moment, Site};
     use tower_outbound_core::{CallReport, Route};
     use tracing::Span;
     use tracing::field::Empty;
@@ -43,18 +43,19 @@ mod enabled {
             self.0.enter()
         }
 
-        /// What the call must hold in order to report to `stats`, which `find` gives too.
+        /// What the call must hold in order to report to `stats`.
         #[inline]
         pub(crate) fn observer(
             &self,
             stats: Found<'_, RouteStats>,
-            find: impl FnOnce() -> Arc<RouteStats>,
+            site: &Site,
         ) -> Option<Arc<dyn CallObserver>> {
             let own = stats.into_own();
             if self.0.is_none() {
                 return Some(own?);
             }
-            Some(Arc::new(Traced { stats: own.unwrap_or_else(find), span: Self(self.0.clone()) }))
+            let stats = own.or_else(|| site.shared_observer()).expect("found in the site");
+            Some(Arc::new(Traced { stats, span: Self(self.0.clone()) }))
         }
 
         /// For a call that has none. Its events may be wanted all the same.
@@ -125,7 +126,7 @@ mod enabled {
 mod disabled {
     use std::sync::Arc;
 
-    use tower_outbound_core::internal::{CallEvent, CallObserver, Ending, Found};
+    use tower_outbound_core::internal::{CallEvent, CallObserver, Ending, Found, Site};
     use tower_outbound_core::{CallReport, Route};
 
     use crate::route::RouteStats;
@@ -152,7 +153,7 @@ mod disabled {
         pub(crate) fn observer(
             &self,
             stats: Found<'_, RouteStats>,
-            _: impl FnOnce() -> Arc<RouteStats>,
+            _: &Site,
         ) -> Option<Arc<dyn CallObserver>> {
             Some(stats.into_own()?)
         }

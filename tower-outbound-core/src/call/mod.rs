@@ -5,8 +5,8 @@
 //! the parent's report and ending include.
 //!
 //! Locks are taken in this order: `download`, a limit's gate, `state`, a child's `state`, a list
-//! of alarms. The roster's lock comes before the last and beside no other. Slots,
-//! sockets and observers are told of an ending only after `state` is unlocked.
+//! of alarms. Only the last is taken under a roster's lock. Slots, sockets and observers are told
+//! of an ending only after `state` is unlocked.
 
 mod attempts;
 mod budget;

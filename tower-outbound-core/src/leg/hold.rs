@@ -38,13 +38,16 @@ impl Hold {
         let call = Call::of_mut(request);
         call.list_if_asked();
         call.reach(leg.role, Duties::NONE);
-        Self::new(leg, call.clone())
+        let mut hold = Self::new(leg, call.clone());
+        hold.polled = false;
+        hold
     }
 
+    /// A hold on a call that has been polled before.
     #[inline]
     pub(super) fn new(leg: Leg, call: Call) -> Self {
         let Leg { role, duties } = leg;
-        Self { call: Some(call), role, duties, polled: false, sending: Sending::default() }
+        Self { call: Some(call), role, duties, polled: true, sending: Sending::default() }
     }
 
     #[inline]

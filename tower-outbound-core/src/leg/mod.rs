@@ -20,7 +20,7 @@ pub use forward::Forward;
 use hold::Hold;
 pub use next::Next;
 
-use crate::call::{Call, Duties, Role};
+use crate::call::{Call, Duties, Role, Scope};
 use crate::service::is_our_body;
 use crate::site::Sites;
 use crate::time::Moment;
@@ -42,6 +42,15 @@ pub struct Leg {
 #[derive(Debug)]
 #[must_use]
 pub struct Waiting(Hold, Deferred);
+
+/// The service has not seen the request yet. So a call that it makes to get ready, for a token say,
+/// is neither a copy of that request nor bound by its deadline.
+#[inline]
+fn poll_ready<S: HttpService>(inner: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+    let mut no_call = None;
+    let _scope = Scope::enter(&mut no_call);
+    inner.poll_ready(cx).map_err(Into::into)
+}
 
 impl Leg {
     /// Joins the record that `request` carries, or gives it one.
@@ -110,12 +119,12 @@ impl Leg {
         mut request: Request<RequestBody>,
     ) -> Result<(Hold, S::Future), Waiting> {
         let mut hold = Hold::take(self, &mut request);
-        match inner.poll_ready(&mut Context::from_waker(Waker::noop())) {
+        match poll_ready(inner, &mut Context::from_waker(Waker::noop())) {
             Poll::Ready(Ok(())) => {
                 let future = hold.send(inner, request);
                 Ok((hold, future))
             }
-            readiness => Err(self.send_later(hold, inner, request, readiness.map_err(Into::into))),
+            readiness => Err(self.send_later(hold, inner, request, readiness)),
         }
     }
 
@@ -137,7 +146,7 @@ impl Leg {
         }
         let leg = self.again();
         let work = async move {
-            let ready = poll_fn(|cx| service.poll_ready(cx).map_err(Into::into)).await;
+            let ready = poll_fn(|cx| poll_ready(&mut service, cx)).await;
             ready.map_err(|cause| transport::unready_error(Call::of(&request), cause))?;
             Call::of(&request).resume()?;
             let mut hold = Hold::take(leg, &mut request);

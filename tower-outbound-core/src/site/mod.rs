@@ -128,7 +128,7 @@ impl Site {
     }
 
     /// The metrics layer's state, which `find` gets from `table` the first time. `None` if the
-    /// site holds that of another table. The next two are alike.
+    /// site holds that of another table.
     #[inline]
     pub fn observer<T: CallObserver>(
         &self,
@@ -138,7 +138,12 @@ impl Site {
         (self.observer.of(table, || find())? as &dyn Any).downcast_ref()
     }
 
-    /// The limit layer's state.
+    /// A reference of its own to the state that [`observer`](Self::observer) gave.
+    pub fn shared_observer<T: CallObserver>(&self) -> Option<Arc<T>> {
+        (self.observer.0.get()?.1.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// Likewise, the limit layer's state.
     #[inline]
     pub fn slot_owner<T: SlotOwner>(
         &self,
@@ -148,7 +153,7 @@ impl Site {
         (self.slot_owner.of(table, || find())? as &dyn Any).downcast_ref()
     }
 
-    /// The retry layer's state.
+    /// Likewise, the retry layer's state.
     #[inline]
     pub fn retry<T: Any + Send + Sync>(
         &self,

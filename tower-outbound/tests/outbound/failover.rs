@@ -1,4 +1,6 @@
-//! A user's layer between ours that sends a request again when the first one fails.
+//! A user's layer between ours that makes calls: copies of a request that failed, or its own.
+
+use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
@@ -7,7 +9,9 @@ use tower::{Layer, Service, ServiceBuilder, service_fn};
 use tower_outbound::deadline::DeadlineLayer;
 use tower_outbound::limit::RouteLimitLayer;
 use tower_outbound::retry::IdempotentRetryLayer;
-use tower_outbound::{Delivery, Error, ErrorKind, HttpService, RequestBody, ResponseBody};
+use tower_outbound::{
+    Delivery, Error, ErrorKind, HttpService, OutboundLayer, RequestBody, ResponseBody,
+};
 
 use crate::API;
 
@@ -79,4 +83,33 @@ async fn a_request_that_timed_out_in_the_queue_does_not_stand_in_the_way_of_its_
     });
     let response = DeadlineLayer::new(secs(5)).layer(twice).call(get(API)).await.unwrap();
     assert_eq!(read(response).await.unwrap(), "ok");
+}
+
+/// Asks for a token each time it is asked whether it is ready, and never gets one.
+#[derive(Clone)]
+struct AwaitsToken<S>(S);
+
+impl<S: Service<Request<RequestBody>>> Service<Request<RequestBody>> for AwaitsToken<S> {
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = S::Future;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        drop(self.0.call(get("http://auth.test").map(RequestBody::new)));
+        Poll::Pending
+    }
+
+    fn call(&mut self, request: Request<RequestBody>) -> S::Future {
+        self.0.call(request)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_made_to_get_ready_is_no_copy() {
+    let inner = AwaitsToken(RouteLimitLayer::new(1).layer(testkit::mock().0));
+    let error = OutboundLayer::new().layer(inner).call(post(API, "1")).await.unwrap_err();
+    assert_eq!(
+        (error.kind(), error.delivery()),
+        (ErrorKind::DeadlineExceeded, Delivery::NeverSent)
+    );
 }

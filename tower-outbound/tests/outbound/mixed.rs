@@ -277,3 +277,15 @@ async fn a_copy_sent_by_a_layer_in_between_counts_against_never_sent() {
         layers.wrap("R", failover).oneshot(post(dead, "").map(RequestBody::new)).await.unwrap_err();
     assert_eq!((error.delivery(), layers.upstream.count()), (Delivery::PossiblyProcessed, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_expired_response_frees_the_slot_of_a_limit_above_its_deadline() {
+    let (_sender, endless) = testkit::streaming();
+    let transport = hyper_client(Dialer::new(&Upstream::body_then(endless, Reply::ok)));
+    let limit = RouteLimitLayer::new(1).read_ahead(0);
+    let stack = limit.layer(DeadlineLayer::new(DEADLINE).layer(transport));
+    let _kept = stack.clone().oneshot(get(API)).await.unwrap();
+    tokio::time::sleep(DEADLINE * 2).await;
+    let next = timeout(secs(60), stack.oneshot(get(API))).await.unwrap().unwrap();
+    assert_eq!(read(next).await.unwrap(), "ok");
+}

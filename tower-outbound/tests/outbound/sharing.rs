@@ -58,6 +58,21 @@ async fn a_diagnosis_sees_only_the_calls_of_its_own_client() {
     assert_eq!((kinds(&careless), kinds(&tidy)), (vec![FindingKind::UnreadResponses], vec![]));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_traced_call_that_gets_its_route_out_of_other_is_counted_there_alone() {
+    let subscriber = tracing_subscriber::fmt().with_writer(std::io::sink).finish();
+    let _tracing = tracing::subscriber::set_default(subscriber);
+    let metrics = PoolMetrics::new().max_routes(1);
+    let mut service = metrics.layer().layer(answering());
+    for (url, pause) in [("http://earlier.test", 0), (API, 0), (API, 0), (API, 61), (API, 0)] {
+        read(service.call(get(url)).await.unwrap()).await.unwrap();
+        sleep(secs(pause)).await;
+    }
+    let routes = metrics.snapshot().routes;
+    let figures: Vec<_> = routes.iter().map(|it| (&*it.route, it.calls, it.in_flight)).collect();
+    assert_eq!(figures, [("http://api.test:80", 1, 0), ("_OTHER", 4, 0)]);
+}
+
 #[test]
 fn each_runtime_of_a_thread_expires_its_own_calls() {
     let ((inner, _exchanges), runtimes) = (mock(), [paused(), paused()]);

@@ -2,7 +2,7 @@
 
 use tower_outbound_core::internal::Call;
 
-use super::{Line, List, Slots, Status};
+use super::{List, Slots, Status};
 use crate::Usage;
 
 /// How many holders an error message looks through for an unread response.
@@ -23,22 +23,17 @@ impl Slots {
         }
     }
 
-    /// The only line of a gate without a total, if calls without a ticket hold some of its slots.
-    fn line_with_walk_ins(&self) -> Option<&Line> {
-        let line = self.lines.get(0).filter(|_| !self.has_total)?;
-        (line.occupancy.in_use() > self.holders.len()).then_some(line)
-    }
-
+    /// Whether calls without a ticket hold slots. Only a gate without a total, and so with one line,
+    /// lets them.
     pub(crate) fn has_walk_ins(&self) -> bool {
-        self.line_with_walk_ins().is_some()
+        let only_line = self.lines.get(0).filter(|_| !self.has_total);
+        only_line.is_some_and(|line| line.occupancy.in_use() > self.holders.len())
     }
 
     /// Whether calls wait for slots whose holders have yet to be asked to read ahead.
     #[inline]
     pub(super) fn has_unasked(&self) -> bool {
-        self.waiting > 0
-            && (self.line_with_walk_ins().is_some_and(|line| line.read_ahead > 0)
-                || self.has_unasked_holder())
+        self.waiting > 0 && (self.has_walk_ins() || self.has_unasked_holder())
     }
 
     #[inline]
