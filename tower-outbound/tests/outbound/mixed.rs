@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use http::{Request, Response};
 use testkit::{BoxError, Dialer, Reply, Upstream, get, hyper_client, ms, post, read, secs, settle};
+use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::{Instant, timeout};
 use tower::balance::p2c::Balance;
 use tower::discover::ServiceList;
 use tower::load::{CompleteOnResponse, PendingRequestsDiscover};
 use tower::util::BoxCloneService;
-use tower::{Layer, ServiceBuilder, ServiceExt};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt};
 use tower_http::decompression::DecompressionLayer;
 use tower_http::follow_redirect::FollowRedirectLayer;
 use tower_http::trace::TraceLayer;
@@ -288,4 +289,19 @@ async fn an_expired_response_frees_the_slot_of_a_limit_above_its_deadline() {
     tokio::time::sleep(DEADLINE * 2).await;
     let next = timeout(secs(60), stack.oneshot(get(API))).await.unwrap().unwrap();
     assert_eq!(read(next).await.unwrap(), "ok");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_in_a_task_of_its_own_ends_with_its_call() {
+    let ((inner, _exchanges), (ended, mut endings)) = (testkit::mock(), unbounded_channel());
+    let limit = RouteLimitLayer::new(1).layer(inner);
+    let _holder = limit.clone().call(get(API));
+    let spawning = tower::service_fn(move |request: Request<RequestBody>| {
+        let (call, ended) = (limit.clone().call(request), ended.clone());
+        tokio::spawn(async move { ended.send(call.await.is_err()) });
+        std::future::pending::<Result<Response<ResponseBody>, Error>>()
+    });
+    let error = DeadlineLayer::new(DEADLINE).layer(spawning).call(get(API)).await.unwrap_err();
+    assert_eq!(error.phase(), Phase::Queue);
+    assert_eq!(timeout(secs(1), endings.recv()).await, Ok(Some(true)));
 }

@@ -222,7 +222,8 @@ impl Slots {
             line.occupancy.give_back();
             self.holders.remove(&mut self.tickets, key);
         } else {
-            self.dequeue(id, key, Status::Holding { reads_ahead: false });
+            // Its future may be in a task that nothing else would wake.
+            wakeups.push(self.dequeue(id, key, Status::Holding { reads_ahead: false }));
             self.lines[id].unguard_if_calm();
         }
         self.offer_turn(id);
