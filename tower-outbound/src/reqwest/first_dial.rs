@@ -6,10 +6,11 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tower_layer::Layer;
-use tower_outbound_core::internal::Call;
+use tower_outbound_core::internal::{Call, Spare};
 use tower_service::Service;
 
 scoped_tls::scoped_thread_local!(static IN_FIRST_POLL: Call);
@@ -30,12 +31,13 @@ impl<S> Layer<S> for FirstDialLayer {
     type Service = FirstDial<S>;
 
     fn layer(&self, connector: S) -> FirstDial<S> {
-        FirstDial(connector)
+        FirstDial(Arc::new(Spare::new(connector)))
     }
 }
 
+/// One pointer, since the connector is cloned twice for every request and reqwest's is boxed.
 #[derive(Clone)]
-pub(super) struct FirstDial<S>(S);
+pub(super) struct FirstDial<S>(Arc<Spare<S>>);
 
 /// The call that waits for a dial, to be told if the dial is dropped without a connection.
 struct Waiting(Option<Call>);
@@ -46,18 +48,25 @@ impl Drop for Waiting {
     }
 }
 
-impl<S: Service<T, Future: Send + 'static>, T> Service<T> for FirstDial<S> {
+impl<S, T: Send + 'static> Service<T> for FirstDial<S>
+where
+    S: Service<T, Future: Send, Error: Send> + Clone + Send + 'static,
+{
     type Response = S::Response;
     type Error = S::Error;
     type Future = Pin<Box<dyn Future<Output = Result<S::Response, S::Error>> + Send>>;
 
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.0.poll_ready(cx)
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, target: T) -> Self::Future {
         let mut waiting = Waiting(IN_FIRST_POLL.is_set().then(|| IN_FIRST_POLL.with(Call::clone)));
-        let mut dial = Box::pin(self.0.call(target));
+        let mut connector = self.0.get();
+        let mut dial = Box::pin(async move {
+            poll_fn(|cx| connector.poll_ready(cx)).await?;
+            connector.call(target).await
+        });
         Box::pin(poll_fn(move |cx| {
             let waiting = &mut waiting;
             // Polled elsewhere, it has moved to the background: the call took a pooled connection.

@@ -1,5 +1,6 @@
 //! From reqwest's types to those of `http`, and back below the layers.
 
+use std::mem::swap;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -87,10 +88,15 @@ impl Service<Request<RequestBody>> for Transport {
 }
 
 fn with_url(response: reqwest::Response) -> Response<reqwest::Body> {
-    let mut builder = Response::builder().url(response.url().clone());
+    let url = response.url().clone();
     let mut response = Response::from(response);
-    response
+    // Only a builder can set the URL, so it is lent the response's extensions.
+    let mut builder = Response::builder();
+    builder.extensions_mut().into_iter().for_each(|lent| swap(lent, response.extensions_mut()));
+    builder
+        .url(url)
         .extensions_mut()
-        .extend(builder.extensions_mut().map(std::mem::take).unwrap_or_default());
+        .into_iter()
+        .for_each(|lent| swap(lent, response.extensions_mut()));
     response
 }
