@@ -50,18 +50,19 @@ impl Eligibility {
             Some(service) => request.uri().path().starts_with(service),
             None => request.uri().path() == listed,
         };
-        let conditional = || {
-            [IF_MATCH, IF_NONE_MATCH, IF_UNMODIFIED_SINCE]
-                .iter()
-                .any(|name| headers.contains_key(name))
+        // Going through a request's few names is quicker than hashing each name that is sought.
+        let is_keyed =
+            |name: &HeaderName| config.key_headers.contains(name) && is_key(&headers[name]);
+        let is_condition = |name: &HeaderName| {
+            *name == IF_MATCH || *name == IF_NONE_MATCH || *name == IF_UNMODIFIED_SINCE
         };
         if method.is_safe() || (grpc && config.grpc_methods.iter().any(is_listed)) {
             Self::Idempotent
-        } else if config.key_headers.iter().any(|name| headers.get(name).is_some_and(is_key)) {
+        } else if headers.keys().any(is_keyed) {
             Self::Keyed
         } else if !method.is_idempotent() {
             Self::NotIdempotent
-        } else if conditional() {
+        } else if headers.keys().any(is_condition) {
             Self::ConditionalWrite
         } else {
             Self::Idempotent
