@@ -70,16 +70,21 @@ fn many_routes() {
     let race = Race::new(1);
     let mut held = Vec::new();
     // Each route is kept live by a response that stays unread.
-    let mut with_live_routes = |live: usize, called: usize| {
+    let mut with_live_routes = |live: usize, called: &Arc<[Uri]>| {
         let layer = Client::builder().timeout(testkit::secs(3600)).into_layer();
         let (service, request) = (layer.layer(OK), to_each(uris(live)));
         held.extend(
             (0..live).map(|index| race.runtime.block_on(service.clone().oneshot(request(index)))),
         );
-        Contestant::of(service, to_each(uris(called)))
+        Contestant::of(service, to_each(called.clone()))
     };
-    let contestants =
-        [with_live_routes(1, 1), with_live_routes(10_000, 1), with_live_routes(10_000, 10_000)];
+    // Made first, so that both lie alike in memory.
+    let (one_host, all_hosts) = (uris(1), uris(10_000));
+    let contestants = [
+        with_live_routes(1, &one_host),
+        with_live_routes(10_000, &one_host),
+        with_live_routes(10_000, &all_hosts),
+    ];
     let [one, beside, across] = race.run(contestants.each_ref(), 1, 20_000, 21);
     println!("\nThe whole stack with 10,000 live routes, against one ({one:.0} ns a call)");
     for (name, time) in [("calling one of them", beside), ("calling each in turn", across)] {
