@@ -27,7 +27,7 @@ const KEPT_PER_SHARD: usize = if cfg!(outbound_shuttle) { 0 } else { 16 };
 const LOOKUPS_PER_SWEEP: usize = 8;
 
 /// State kept in a [`RouteTable`].
-pub trait RouteState: Send + Sync {
+pub trait RouteState {
     /// Whether a new value would serve as well. Asked only while nothing else refers to it.
     fn is_forgettable(&self) -> bool;
 }

@@ -19,7 +19,7 @@ impl Call {
             ..self.bequest(&state)
         });
         drop(state);
-        Self::open(site, request, role, Some(inherited), self.0.timed.load(Relaxed));
+        Self::open(site, request, role, Some(inherited), self.is_timed());
         let child = Self::of(request).clone();
         child.0.expects_sockets.store(self.expects_sockets(), Relaxed);
         child.0.hedge.store(self.is_hedge(), Relaxed);

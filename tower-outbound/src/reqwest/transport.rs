@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
+use http::response::Builder;
 use http::{Extensions, Request, Response};
 use http_body::Body;
 use reqwest::{ResponseBuilderExt, Url};
@@ -91,12 +92,11 @@ fn with_url(response: reqwest::Response) -> Response<reqwest::Body> {
     let url = response.url().clone();
     let mut response = Response::from(response);
     // Only a builder can set the URL, so it is lent the response's extensions.
+    let mut trade_extensions = |builder: &mut Builder| {
+        swap(builder.extensions_mut().expect("nothing invalid was set"), response.extensions_mut());
+    };
     let mut builder = Response::builder();
-    builder.extensions_mut().into_iter().for_each(|lent| swap(lent, response.extensions_mut()));
-    builder
-        .url(url)
-        .extensions_mut()
-        .into_iter()
-        .for_each(|lent| swap(lent, response.extensions_mut()));
+    trade_extensions(&mut builder);
+    trade_extensions(&mut builder.url(url));
     response
 }
