@@ -155,3 +155,18 @@ async fn the_gateway_streams_inherits_deadlines_and_stops_gracefully() {
     );
     assert!(gateway.wait().await.unwrap().success());
 }
+
+#[tokio::test]
+async fn a_layer_from_outside_waits_rejects_and_shows_in_the_snapshot() {
+    let (code, output) = run(env!("CARGO_BIN_EXE_own-layer"), &[]).await;
+    assert_eq!(code, Some(0), "{output}");
+    for expected in [
+        "too many writers for http://orders.test:80; the request was never sent",
+        "most writes at once: 1",
+        "errors: too_many_writers 1",
+        "figures: writers 4",
+        " write_turn ",
+    ] {
+        assert!(output.contains(expected), "{expected}: {output}");
+    }
+}

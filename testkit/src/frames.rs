@@ -7,9 +7,11 @@ use crate::Io;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
+const PING: u8 = 6;
 const GOAWAY: u8 = 7;
 const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
+const STATUS_200: u8 = 0x88;
 
 /// The error code `REFUSED_STREAM`.
 pub const REFUSED_STREAM: u32 = 7;
@@ -36,6 +38,16 @@ impl Frames {
 
     /// Reads until a request has arrived whole, and returns its stream. `None` once closed.
     pub async fn next_request(&mut self) -> Option<u32> {
+        self.read_until(|kind, flags| kind <= HEADERS && flags & END_STREAM != 0).await
+    }
+
+    /// Returns once the client has read everything that was sent so far.
+    pub async fn ping(&mut self) {
+        self.write(PING, 0, 0, &[0; 8]).await;
+        self.read_until(|kind, _| kind == PING).await;
+    }
+
+    async fn read_until(&mut self, wanted: impl Fn(u8, u8) -> bool) -> Option<u32> {
         loop {
             let mut head = [0; 9];
             self.0.read_exact(&mut head).await.ok()?;
@@ -44,18 +56,22 @@ impl Frames {
                 .read_exact(&mut vec![0; u32::from_be_bytes([0, l0, l1, l2]) as usize])
                 .await
                 .ok()?;
-            match (kind, flags & END_STREAM) {
-                (SETTINGS, 0) => self.write(SETTINGS, 1, 0, &[]).await,
-                (..=HEADERS, END_STREAM) => return Some(u32::from_be_bytes(stream)),
-                _ => {}
+            if (kind, flags) == (SETTINGS, 0) {
+                self.write(SETTINGS, 1, 0, &[]).await;
+            } else if wanted(kind, flags) {
+                return Some(u32::from_be_bytes(stream));
             }
         }
     }
 
     /// Answers 200, with no body.
     pub async fn ok(&mut self, stream: u32) {
-        const STATUS_200: u8 = 0x88;
         self.write(HEADERS, END_STREAM | END_HEADERS, stream, &[STATUS_200]).await;
+    }
+
+    /// Answers 200, and leaves the stream open.
+    pub async fn head(&mut self, stream: u32) {
+        self.write(HEADERS, END_HEADERS, stream, &[STATUS_200]).await;
     }
 
     /// Answers every further request with 200, calling `count` for each.

@@ -1,79 +1,52 @@
-//! From a layer's settings and a request's own, the budget of one call.
-
-use std::sync::Arc;
 use std::time::Duration;
 
-use tower_outbound_core::internal::{Budget, Expiry, Moment, Rules};
+use tower_outbound_core::ErrorKind;
+use tower_outbound_core::kit::{Expiry, Progress, Received};
 
-use crate::Timeout;
 use crate::header::Propagation;
 
+/// The settings of one route.
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) length: Duration,
-    pub(crate) caps: Rules,
+    pub(crate) head_only: bool,
+    pub(crate) caps: Caps,
     pub(crate) propagation: Propagation,
 }
 
-/// A [`Config`] made ready for calls.
-#[derive(Clone, Debug)]
-pub(crate) struct Plan {
-    length: Duration,
-    rules: Arc<Rules>,
-    /// Whether a plain HTTP call needs the rules. Most do not, and are spared their upkeep.
-    always_needs_rules: bool,
+/// Limits on single phases.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Caps {
+    pub(crate) queue: Option<Duration>,
+    pub(crate) dial: Option<Duration>,
+    pub(crate) attempt: Option<Duration>,
+    pub(crate) head: Option<Duration>,
+    pub(crate) response: Option<Duration>,
+    pub(crate) idle: Option<Duration>,
 }
 
 impl Config {
     pub(crate) fn new(length: Duration) -> Self {
-        Self {
-            length,
-            caps: Rules::default(),
-            propagation: Propagation { grpc: true, header: None },
-        }
+        let propagation = Propagation { grpc: true, header: None };
+        Self { length, head_only: false, caps: Caps::default(), propagation }
     }
 
-    pub(crate) fn plan(&self) -> Plan {
-        let Rules { queue, dial, attempt, head, idle, .. } = self.caps;
-        let announce = Some(Arc::new(self.propagation.clone()) as _);
-        Plan {
-            length: self.length,
-            rules: Arc::new(Rules { announce, ..self.caps.clone() }),
-            always_needs_rules: queue.or(dial).or(attempt).or(head).or(idle).is_some()
-                || self.propagation.header.is_some(),
-        }
-    }
-}
-
-impl Plan {
-    /// `ceiling` is the inherited deadline, and `outer` the budget of a deadline layer further out.
-    #[inline]
-    pub(crate) fn budget(
-        &self,
-        now: Moment,
-        own: Option<&Timeout>,
-        ceiling: Option<Expiry>,
-        outer: Option<Budget>,
-    ) -> Budget {
-        let head_only = own.map_or(self.rules.head_only, |own| own.head_only);
-        let due = Expiry::new(now, own.and_then(|own| own.length).unwrap_or(self.length));
-        let ceiling = Expiry::earliest(ceiling, outer.and_then(|outer| outer.end_by));
-        let head_ceiling = Expiry::earliest(ceiling, outer.map(|outer| outer.head_by));
-        Budget {
-            head_by: head_ceiling.map_or(due, |ceiling| ceiling.min(due)),
-            end_by: Expiry::earliest(ceiling, (!head_only).then_some(due)),
-        }
-    }
-
-    /// `None` leaves a call with the rules that it inherits.
-    #[inline]
-    pub(crate) fn rules(&self, own: Option<&Timeout>, grpc: bool) -> Option<Arc<Rules>> {
-        match own {
-            Some(own) if own.idle.is_some() || own.head_only != self.rules.head_only => {
-                let (idle, head_only) = (own.idle.or(self.rules.idle), own.head_only);
-                Some(Arc::new(Rules { idle, head_only, ..Rules::clone(&self.rules) }))
-            }
-            _ => (self.always_needs_rules || grpc).then(|| self.rules.clone()),
-        }
+    /// The first cap that an attempt will hit if it stays as it is.
+    pub(crate) fn next_cap(&self, now: &Progress) -> Option<(Expiry, ErrorKind)> {
+        let caps = self.caps;
+        let is_capped = now.received == Received::Nothing || !self.head_only;
+        let running = [
+            (caps.queue, now.queued_since, ErrorKind::QueueTimeout),
+            (caps.dial, now.connecting_since, ErrorKind::ConnectTimeout),
+            (caps.attempt, now.sent_since.filter(|_| is_capped), ErrorKind::AttemptTimeout),
+            (caps.head, now.exchanging_since, ErrorKind::AttemptTimeout),
+            (caps.response, now.awaiting_head_since, ErrorKind::AttemptTimeout),
+            (caps.idle, now.reader_waiting_since, ErrorKind::IdleTimeout),
+            (caps.idle, now.upload_stalled_since, ErrorKind::IdleTimeout),
+        ];
+        running
+            .into_iter()
+            .filter_map(|(cap, since, kind)| Some((Expiry::new(since?, cap?), kind)))
+            .min()
     }
 }

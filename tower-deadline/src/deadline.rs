@@ -4,8 +4,12 @@ use std::time::Duration;
 
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
-use tower_outbound_core::internal::{Expiry, Moment, deadline_in_scope, with_deadline};
+use tower_outbound_core::kit::{Budget, Expiry, Moment};
 use tower_outbound_core::{RequestBody, ResponseBody};
+
+tokio::task_local! {
+    static SCOPED: Deadline;
+}
 
 /// A point in time that no call may outlast, whatever its own timeout says.
 ///
@@ -26,12 +30,17 @@ use tower_outbound_core::{RequestBody, ResponseBody};
 /// # }
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Deadline(Instant);
+pub struct Deadline {
+    at: Instant,
+    /// When the body of a head-only call is due. A server's default does not bind that.
+    streams: Option<Instant>,
+}
 
 impl Deadline {
     /// The deadline at `instant`.
     pub fn at(instant: impl Into<Instant>) -> Self {
-        Self(instant.into())
+        let at = instant.into();
+        Self { at, streams: Some(at) }
     }
 
     /// The deadline `duration` from now.
@@ -42,7 +51,7 @@ impl Deadline {
     /// The deadline of the surrounding scope. A spawned task has none until it is given one.
     #[inline]
     pub fn current() -> Option<Self> {
-        deadline_in_scope().map(Self)
+        SCOPED.try_with(|deadline| *deadline).ok()
     }
 
     /// When the head is due of the call that `body` belongs to, for a layer below the deadline layer.
@@ -52,37 +61,47 @@ impl Deadline {
 
     /// When the last byte of `body` is due.
     pub fn of_response(body: &ResponseBody) -> Option<Self> {
-        Some(Self::at(body.expires()?))
+        Some(Self::at(body.call().budget()?.end_by?.at))
     }
 
     /// When it is.
     pub fn instant(self) -> Instant {
-        self.0
+        self.at
     }
 
     /// The time left, or zero.
     pub fn remaining(self) -> Duration {
-        self.0.saturating_duration_since(Instant::now())
+        self.at.saturating_duration_since(Instant::now())
     }
 
     /// Makes the calls in `future` inherit this deadline, or that of an outer scope if it is sooner.
     ///
     /// It does not cancel `future` itself.
     pub fn scope<F: Future>(self, future: F) -> Scoped<F> {
-        Scoped { future, deadline: self.within_current() }
+        Scoped { future, deadline: self.within(Self::current()) }
     }
 
-    fn within_current(self) -> Self {
-        Self::current().map_or(self, |outer| outer.min(self))
+    /// The same, except for the bodies of head-only calls.
+    pub(crate) fn sparing_streams(self) -> Self {
+        Self { streams: None, ..self }
+    }
+
+    pub(crate) fn within(self, outer: Option<Self>) -> Self {
+        let Some(outer) = outer else { return self };
+        Self {
+            at: self.at.min(outer.at),
+            streams: self.streams.into_iter().chain(outer.streams).min(),
+        }
     }
 
     pub(crate) fn enter<T>(self, work: impl FnOnce() -> T) -> T {
-        with_deadline(self.within_current().0, work)
+        SCOPED.sync_scope(self.within(Self::current()), work)
     }
 
-    pub(crate) fn expiry(self, now: Moment) -> Expiry {
-        let at = self.0.into();
-        Expiry::ending(at, at - now)
+    pub(crate) fn budget(self, now: Moment, head_only: bool) -> Budget {
+        let expiry = |at: Instant| Expiry::ending(at.into(), Moment::from(at) - now);
+        let end_by = if head_only { self.streams } else { Some(self.at) };
+        Budget { head_by: expiry(self.at), end_by: end_by.map(expiry) }
     }
 }
 

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use tower_outbound_core::internal::Announce;
 
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
@@ -87,8 +86,8 @@ pub(crate) struct Propagation {
     pub(crate) header: Option<DeadlineHeader>,
 }
 
-impl Announce for Propagation {
-    fn announce(&self, headers: &mut HeaderMap, left: Duration, grpc: bool) {
+impl Propagation {
+    pub(crate) fn announce(&self, headers: &mut HeaderMap, left: Duration, grpc: bool) {
         if self.grpc && grpc && read_grpc(headers).is_none_or(|theirs| left < theirs) {
             _ = headers.try_insert(GRPC_TIMEOUT.clone(), format_grpc(left));
         }

@@ -8,7 +8,8 @@ use http::Request;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::{Deadline, DeadlineHeader, Scoped, header};
+use crate::deadline::{Deadline, Scoped};
+use crate::header::{self, DeadlineHeader};
 
 /// A server layer, for axum and tonic, that makes a handler's outbound calls inherit the time that
 /// its caller has left.
@@ -45,6 +46,7 @@ impl InboundDeadlineLayer {
     }
 
     /// The budget of a request with no header, or a malformed one. The default is the maximum.
+    /// It does not bind the body of a [head-only](crate::Timeout::head_only) call.
     pub fn default_timeout(mut self, timeout: Duration) -> Self {
         self.default = timeout;
         self
@@ -92,7 +94,8 @@ impl<S: Service<Request<B>>, B> Service<Request<B>> for InboundDeadline<S> {
         let asked = headers.iter().filter_map(|header| header.read(request.headers()));
         let asked = asked.chain(header::read_grpc(request.headers())).min();
         let deadline = Deadline::after(asked.unwrap_or(*default).min(*max).saturating_sub(*margin));
-        let deadline = request.extensions().get().map_or(deadline, |outer| deadline.min(*outer));
+        let deadline = if asked.is_some() { deadline } else { deadline.sparing_streams() };
+        let deadline = deadline.within(request.extensions().get().copied());
         request.extensions_mut().insert(deadline);
         deadline.scope(deadline.enter(|| self.inner.call(request)))
     }

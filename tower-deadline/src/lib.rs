@@ -3,17 +3,21 @@
 
 mod config;
 mod deadline;
+mod enforce;
 mod header;
 mod inbound;
 mod layer;
-mod service;
+mod policy;
 mod timeout;
 
 pub use deadline::{Deadline, Scoped};
 pub use header::DeadlineHeader;
 pub use inbound::{InboundDeadline, InboundDeadlineLayer};
 pub use layer::DeadlineLayer;
-pub use service::{DeadlineService, ResponseFuture};
+pub use policy::{DeadlineService, ResponseFuture};
 pub use timeout::Timeout;
 
-tower_outbound_core::reexport_shared_types!();
+#[doc(no_inline)]
+pub use shared::*;
+#[doc(inline)]
+pub use tower_outbound_connect::shared;

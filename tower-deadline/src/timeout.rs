@@ -38,7 +38,7 @@ impl Timeout {
         Self { length: Some(length), ..Self::head_only() }
     }
 
-    /// Fails the body if its reader waits this long for a frame.
+    /// Fails the call if its reader waits this long for a frame, or its upload for the peer.
     pub fn idle(self, limit: Duration) -> Self {
         Self { idle: Some(limit), ..self }
     }

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tower_outbound_core::InvalidSetting;
-use tower_outbound_core::internal::{Moment, Mutex, nonzero, or_panic};
+use tower_outbound_core::internal::Mutex;
+use tower_outbound_core::kit::{Moment, nonzero, or_panic};
 
 const BUCKETS: u32 = 10;
 
@@ -35,7 +36,7 @@ impl RetryBudget {
         or_panic(Self::try_new(ratio, per_second, window))
     }
 
-    #[doc(hidden)]
+    /// [`new`](Self::new), with an error in place of the panic.
     pub fn try_new(ratio: f64, per_second: u32, window: Duration) -> Result<Self, InvalidSetting> {
         if !(ratio.is_finite() && ratio >= 0.0) {
             return Err(InvalidSetting::new("budget.ratio", "must be a number, zero or greater"));

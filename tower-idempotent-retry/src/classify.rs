@@ -1,69 +1,13 @@
 //! Whether an outcome is worth another attempt. Whether one is allowed is decided elsewhere.
 
-use std::fmt;
-use std::sync::Arc;
+use http::{HeaderName, StatusCode};
+use tower_outbound_core::kit::{Answer, Call, Transience};
 
-use http::{HeaderMap, HeaderName, StatusCode};
-use tower_outbound_core::Error;
-use tower_outbound_core::internal::{Answer, Call};
-
+use crate::classifier::{Outcome, Verdict};
 use crate::config::Config;
 use crate::eligibility::Eligibility;
 
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-
-/// How an attempt ended.
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub enum Outcome<'a> {
-    /// The server answered.
-    #[non_exhaustive]
-    Response {
-        /// The status of the response.
-        status: StatusCode,
-        /// Its headers, which for a trailers-only gRPC answer hold `grpc-status`.
-        headers: &'a HeaderMap,
-    },
-    /// The attempt failed.
-    Error(&'a Error),
-}
-
-impl fmt::Debug for Outcome<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Response { status, .. } => {
-                f.debug_struct("Response").field("status", status).finish_non_exhaustive()
-            }
-            Self::Error(error) => f.debug_tuple("Error").field(error).finish(),
-        }
-    }
-}
-
-/// What a [classifier](crate::IdempotentRetryLayer::classify) makes of an outcome.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// Another attempt may end better.
-    Transient,
-    /// Return this outcome.
-    Final,
-    /// Leave it to the built-in rules.
-    Default,
-}
-
-#[derive(Clone)]
-pub(crate) struct Classifier(Arc<dyn Fn(Outcome<'_>) -> Verdict + Send + Sync>);
-
-impl Classifier {
-    pub(crate) fn new(classify: impl Fn(Outcome<'_>) -> Verdict + Send + Sync + 'static) -> Self {
-        Self(Arc::new(classify))
-    }
-}
-
-impl fmt::Debug for Classifier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Classifier")
-    }
-}
 
 /// What is known of a call when one of its attempts is classified.
 #[derive(Clone, Copy)]
@@ -97,6 +41,8 @@ pub(crate) fn retry_reason(
             let reason = match grpc_status {
                 Some(code) => (code.as_bytes().trim_ascii() == b"14").then_some("grpc_unavailable"),
                 None if config.statuses.contains(&status) => Some("status"),
+                // Its connection is retired, so the next attempt takes another.
+                None if status == StatusCode::MISDIRECTED_REQUEST => Some("misdirected"),
                 // The server is still running an earlier attempt with the same key.
                 None => (status == StatusCode::CONFLICT
                     && call.is_retry
@@ -105,7 +51,7 @@ pub(crate) fn retry_reason(
             };
             (Outcome::Response { status, headers }, reason)
         }
-        Err(error) if error.is_stale_connection() => {
+        Err(error) if error.transience() == Transience::StaleConnection => {
             (Outcome::Error(error), Some("stale_connection"))
         }
         Err(error) => (Outcome::Error(error), error.is_transient().then(|| error.kind().as_str())),

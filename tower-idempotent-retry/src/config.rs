@@ -2,20 +2,23 @@ use std::time::Duration;
 
 use http::{HeaderName, StatusCode};
 
-use crate::classify::Classifier;
-use crate::{Hedge, RetryBudget};
+use crate::budget::RetryBudget;
+use crate::classifier::Classifier;
+use crate::hedge::Hedge;
 
 /// The settings of one route.
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) attempts: u32,
-    pub(crate) first_backoff: Duration,
-    pub(crate) max_backoff: Duration,
+    /// The first and the largest bound, if they were set.
+    pub(crate) backoff: Option<(Duration, Duration)>,
+    pub(crate) outlast: Option<Duration>,
     pub(crate) max_retry_after: Duration,
     pub(crate) statuses: Vec<StatusCode>,
     pub(crate) classifier: Option<Classifier>,
     pub(crate) key_headers: Vec<HeaderName>,
     pub(crate) generate_keys: bool,
+    pub(crate) quote_keys: bool,
     pub(crate) grpc_methods: Vec<String>,
     pub(crate) strict: bool,
     pub(crate) replay_buffer: usize,
@@ -29,8 +32,8 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             attempts: 3,
-            first_backoff: Duration::from_millis(50),
-            max_backoff: Duration::from_secs(2),
+            backoff: None,
+            outlast: None,
             max_retry_after: Duration::from_secs(30),
             statuses: vec![
                 StatusCode::REQUEST_TIMEOUT,
@@ -44,6 +47,7 @@ impl Default for Config {
                 .map(HeaderName::from_static)
                 .into(),
             generate_keys: false,
+            quote_keys: false,
             grpc_methods: Vec::new(),
             strict: false,
             replay_buffer: 256 * 1024,
@@ -52,5 +56,17 @@ impl Default for Config {
             budget: RetryBudget::default(),
             hedge: None,
         }
+    }
+}
+
+impl Config {
+    /// The first and the largest bound of the backoff.
+    pub(crate) fn backoff(&self) -> (Duration, Duration) {
+        self.backoff.unwrap_or((Duration::from_millis(50), Duration::from_secs(2)))
+    }
+
+    pub(crate) fn outlast(&self) -> Duration {
+        let default = if self.backoff.is_some() { 0 } else { 600 };
+        self.outlast.unwrap_or(Duration::from_millis(default))
     }
 }

@@ -77,9 +77,13 @@ impl Eligibility {
 
 /// Gives an unkeyed write a key of our own, the same for all its attempts. `false` if it has no room.
 #[cold]
-pub(crate) fn add_generated_key(request: &mut Request<RequestBody>, name: HeaderName) -> bool {
-    let key = HeaderValue::try_from(uuid::Uuid::new_v4().to_string()).expect("a UUID is ASCII");
-    request.headers_mut().try_insert(name, key).is_ok()
+pub(crate) fn add_generated_key(request: &mut Request<RequestBody>, config: &Config) -> bool {
+    let (id, quote) = (uuid::Uuid::new_v4(), if config.quote_keys { "\"" } else { "" });
+    let key = HeaderValue::try_from(format!("{quote}{id}{quote}")).expect("a UUID is ASCII");
+    config
+        .key_headers
+        .first()
+        .is_some_and(|name| request.headers_mut().try_insert(name, key).is_ok())
 }
 
 /// The request path of the gRPC method that a user wrote.

@@ -3,24 +3,28 @@
 
 mod attempts;
 mod budget;
+mod classifier;
 mod classify;
 mod config;
 mod decide;
 mod eligibility;
-mod first;
 mod hedge;
 mod layer;
 mod pushback;
+mod race;
 mod replay;
 mod routes;
 mod service;
 
 pub use budget::RetryBudget;
-pub use classify::{Outcome, Verdict};
+pub use classifier::{Outcome, Verdict};
 pub use eligibility::Idempotency;
 pub use hedge::Hedge;
 pub use layer::IdempotentRetryLayer;
 pub use replay::BodyFactory;
 pub use service::{IdempotentRetry, ResponseFuture};
 
-tower_outbound_core::reexport_shared_types!();
+#[doc(no_inline)]
+pub use shared::*;
+#[doc(inline)]
+pub use tower_outbound_connect::shared;

@@ -1,150 +1,124 @@
-use std::mem;
+use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use thread_local::ThreadLocal;
-use tower_outbound_core::internal::{Answer, Call, Forward, Leg, Next, Role, Spare, Waiting};
-use tower_outbound_core::{Error, HttpBody, HttpService, RequestBody, ResponseBody};
+use sync_wrapper::SyncWrapper;
+use tower_outbound_connect::ADAPTER;
+use tower_outbound_core::internal::Mutex;
+use tower_outbound_core::kit::{
+    self, Action, Answer, Attempt, Call, Policy, PolicyService, send_attempt,
+};
+use tower_outbound_core::transport::Adapter;
+use tower_outbound_core::{Error, HttpService, RequestBody, ResponseBody};
 use tower_service::Service;
 
-use crate::attempts::{Attempt, Attempts};
-use crate::first::{First, Sequel};
+use crate::attempts::Attempts;
 use crate::routes::Routes;
 
 /// The service made by [`IdempotentRetryLayer`](crate::IdempotentRetryLayer).
 ///
 /// It is always ready: each attempt makes the inner service ready for itself.
-#[derive(Clone, Debug)]
-pub struct IdempotentRetry<S: Send> {
-    inner: Next<S>,
-    shared: Arc<Shared<S>>,
+pub type IdempotentRetry<S> = PolicyService<Retries, Retrying<S>>;
+
+/// The future of [`IdempotentRetry`].
+pub type ResponseFuture<S> = kit::ResponseFuture<Retries, RetryingFuture<S>>;
+
+pub(crate) fn new<S: HttpService>(inner: S, routes: Arc<Routes>) -> IdempotentRetry<S> {
+    let spare = Arc::new(Mutex::new(inner.clone()));
+    IdempotentRetry::new(Arc::new(Retries), Retrying { inner, spare, routes })
 }
 
+/// Stands for the whole call, above its attempts.
 #[derive(Debug)]
-struct Shared<S: Send> {
-    routes: Arc<Routes>,
-    /// One for each thread, since every call counts a reference to it.
-    means: ThreadLocal<Arc<Means<S>>>,
-}
+pub struct Retries;
 
-/// What a call needs for further attempts.
-#[derive(Debug)]
-pub(crate) struct Means<S> {
-    pub(crate) routes: Arc<Routes>,
-    pub(crate) spare: Spare<Next<S>>,
-}
-
-impl<S: HttpService> IdempotentRetry<S> {
-    tower_outbound_core::always_ready!();
-
-    pub(crate) fn new(inner: S, routes: Arc<Routes>) -> Self {
-        let inner = Next::new::<Self>(Role::Retry, inner);
-        Self { inner, shared: Arc::new(Shared { routes, means: ThreadLocal::new() }) }
-    }
+impl Policy for Retries {
+    type State = ();
 
     #[inline]
-    fn means(&self) -> Arc<Means<S>> {
-        let Shared { routes, means } = &*self.shared;
-        let make = || Means { routes: routes.clone(), spare: Spare::new(self.inner.clone()) };
-        means.get_or(|| Arc::new(make())).clone()
+    fn before(self: &Arc<Self>, _: &Call, _: &mut Request<RequestBody>) -> Action<()> {
+        Action::go(())
     }
 
-    #[inline(never)]
-    fn begin_in_own_record(
-        &mut self,
-        leg: Leg,
-        first: First,
-        request: Request<RequestBody>,
-    ) -> Waiting {
-        leg.defer(request, |_, mut request| {
-            let call = Call::of(&request).clone();
-            let leg = Leg::attempt(&call, &mut request);
-            let attempt = Attempt::send(leg, &mut self.inner, request);
-            Attempts::new(first, &call, self.means()).begin_with(call, attempt)
-        })
+    fn adapter(&self) -> Option<&'static Adapter> {
+        Some(&ADAPTER)
     }
 }
 
-impl<S: HttpService, B: HttpBody> Service<Request<B>> for IdempotentRetry<S> {
+/// Makes the attempts.
+#[derive(Clone, Debug)]
+pub struct Retrying<S> {
+    inner: S,
+    spare: Arc<Mutex<S>>,
+    routes: Arc<Routes>,
+}
+
+impl<S: HttpService> Service<Request<RequestBody>> for Retrying<S> {
     type Response = Response<ResponseBody>;
     type Error = Error;
-    type Future = ResponseFuture<S>;
+    type Future = RetryingFuture<S>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
         Poll::Ready(Ok(()))
     }
 
     #[inline(always)]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let mut request = Call::carrier(request);
-        let leg = Leg::join(&mut request, Role::Retry, &self.shared.routes.sites);
-        let first = First::prepare(&self.shared.routes, &mut request);
-        if first.needs_own_record {
-            let forward = leg.into_forward(self.begin_in_own_record(leg, first, request));
-            return ResponseFuture { forward, first: None };
+    fn call(&mut self, mut request: Request<RequestBody>) -> RetryingFuture<S> {
+        let attempts = Attempts::new(&self.routes, self.spare.clone(), &mut request);
+        let attempt = Attempt::first(&attempts.call, attempts.options());
+        let future = send_attempt(attempt, request.body().adapter(), &mut self.inner, request);
+        match attempts.hedge_delay() {
+            None => RetryingFuture::First { future, attempts: Some(attempts) },
+            Some(delay) => RetryingFuture::later(attempts.race(delay, future)),
         }
-        let first = Some((first, self.means()));
-        ResponseFuture { forward: leg.forward(&mut self.inner, request), first }
     }
 }
 
 pin_project! {
-    /// The future of [`IdempotentRetry`].
-    #[must_use = "futures do nothing unless polled"]
-    pub struct ResponseFuture<S: HttpService> {
-        #[pin]
-        forward: Forward<S::Future>,
-        first: Option<(First, Arc<Means<S>>)>,
+    /// Nearly every call ends with its first attempt, and is spared the box.
+    #[project = Projection]
+    pub enum RetryingFuture<S: HttpService> {
+        First { #[pin] future: kit::ResponseFuture<(), S::Future>, attempts: Option<Attempts<S>> },
+        Later { work: SyncWrapper<Pin<Box<dyn Future<Output = Answer> + Send>>> },
     }
 }
 
-impl<S: HttpService> ResponseFuture<S> {
-    /// Replaces the first answer, in `polled`, with the work that is to follow it, if there is any.
-    #[inline(never)]
-    fn judge(
-        mut forward: Pin<&mut Forward<S::Future>>,
-        (first, means): (First, Arc<Means<S>>),
-        polled: &mut Poll<Answer>,
-        cx: &mut Context<'_>,
-    ) {
-        let Poll::Ready(answer) = mem::replace(polled, Poll::Pending) else { return };
-        let reason = match forward.guard(&answer, || first.sequel(&means.routes, &answer)) {
-            Sequel::None => return *polled = Poll::Ready(answer),
-            Sequel::Buffer => None,
-            Sequel::Retry(reason) => Some(reason),
-        };
-        forward.as_mut().defer(answer, |call, answer| {
-            Attempts::new(first, &call, means).continue_after(call, answer, reason)
-        });
-        *polled = forward.poll_answer(cx);
+impl<S: HttpService> RetryingFuture<S> {
+    fn later(work: impl Future<Output = Answer> + Send + 'static) -> Self {
+        Self::Later { work: SyncWrapper::new(Box::pin(work)) }
     }
 }
 
-impl<S: HttpService> Future for ResponseFuture<S> {
-    type Output = Result<Response<ResponseBody>, Error>;
+impl<S: HttpService> Future for RetryingFuture<S> {
+    type Output = Answer;
 
-    #[inline(always)]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        let mut polled = this.forward.as_mut().poll_answer(cx);
-        if let Poll::Ready(answer) = &polled {
-            if let Some(first) = this.first.take_if(|(first, _)| !first.accepts(answer)) {
-                Self::judge(this.forward.as_mut(), first, &mut polled, cx);
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
+        match self.as_mut().project() {
+            Projection::Later { work } => work.get_mut().as_mut().poll(cx),
+            Projection::First { future, attempts } => {
+                let polled = future.poll(cx);
+                let (Poll::Ready(answer), Some(first)) = (&polled, &*attempts) else {
+                    return polled;
+                };
+                let reason = first.retry_reason(answer);
+                if reason.is_none() && !first.buffers_response() {
+                    return polled;
+                }
+                if let (Poll::Ready(answer), Some(attempts)) = (polled, attempts.take()) {
+                    self.set(Self::later(attempts.continue_after((answer, reason))));
+                }
+                self.poll(cx)
             }
-            *this.first = None;
         }
-        if let Poll::Ready(answer) = &mut polled {
-            this.forward.conclude(answer);
-        }
-        polled
     }
 }
 
-impl<S: HttpService> std::fmt::Debug for ResponseFuture<S> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.forward.fmt(f)
+impl<S: HttpService> fmt::Debug for RetryingFuture<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RetryingFuture").finish_non_exhaustive()
     }
 }

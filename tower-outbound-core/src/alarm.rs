@@ -1,15 +1,15 @@
 //! Timers that ring without anybody polling.
-//!
-//! Each thread has one list of them and one task, which ends a second after its last alarm.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use thread_local::ThreadLocal;
 use tokio::runtime::{Handle, Id};
 use tokio::time::Sleep;
 
@@ -20,7 +20,7 @@ const LINGER: Duration = Duration::from_secs(1);
 
 /// Something to notify at a set time.
 pub trait Alarm: Send + Sync {
-    /// The time has come.
+    /// The time has come. Called with nothing locked.
     fn ring(self: Arc<Self>, now: Moment);
 
     /// The runtime shut down first, so the alarm will never ring.
@@ -28,9 +28,9 @@ pub trait Alarm: Send + Sync {
 }
 
 type Target = Arc<dyn Alarm>;
-type List = Arc<Mutex<Alarms>>;
+type List = Arc<Mutex<Schedule>>;
 
-struct Alarms {
+struct Schedule {
     /// By time, and then by the order in which they were set.
     pending: BTreeMap<(Moment, u64), Target>,
     count: u64,
@@ -41,48 +41,53 @@ struct Alarms {
     closed: bool,
 }
 
-thread_local! {
-    static LOCAL: RefCell<Option<(Id, List)>> = const { RefCell::new(None) };
+/// A layer's alarms. Each thread that sets some has one task for them, which ends a second after
+/// its last alarm.
+#[derive(Default)]
+pub struct Alarms(ThreadLocal<RefCell<Option<(Id, List)>>>);
+
+impl Alarms {
+    /// Rings `target` at `at`, unless the guard is dropped first. `None` outside a tokio runtime.
+    pub fn set(&self, at: Moment, mut target: Arc<dyn Alarm>) -> Option<AlarmGuard> {
+        let runtime = Handle::try_current().ok()?;
+        let (id, local) = (runtime.id(), self.0.get_or_default());
+        let known = local.borrow().as_ref().filter(|it| it.0 == id).map(|it| it.1.clone());
+        if let Some(list) = known {
+            match insert(list, id, at, target) {
+                Ok(guard) => return Some(guard),
+                Err(returned) => target = returned,
+            }
+        }
+        let list = start_watcher(&runtime);
+        local.replace(Some((id, list.clone())));
+        insert(list, id, at, target).ok()
+    }
 }
 
-/// Rings `target` at `at`, unless the guard is dropped first. `None` outside a tokio runtime.
-pub fn set_alarm(at: Moment, target: Target) -> Option<AlarmGuard> {
-    let runtime = Handle::try_current().ok()?;
-    let id = runtime.id();
-    let known = LOCAL.try_with(|local| match &*local.borrow() {
-        Some((owner, list)) if *owner == id => Some(list.clone()),
-        _ => None,
-    });
-    let target = match known.ok()? {
-        Some(list) => match insert(list, at, target) {
-            Ok(guard) => return Some(guard),
-            Err(target) => target,
-        },
-        None => target,
-    };
-    let list = start_watcher(&runtime);
-    LOCAL.set(Some((id, list.clone())));
-    insert(list, at, target).ok()
+impl fmt::Debug for Alarms {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Alarms").finish_non_exhaustive()
+    }
 }
 
-fn insert(list: List, at: Moment, target: Target) -> Result<AlarmGuard, Target> {
-    let mut alarms = list.lock();
-    if alarms.closed {
+fn insert(list: List, runtime: Id, at: Moment, target: Target) -> Result<AlarmGuard, Target> {
+    let mut schedule = list.lock();
+    if schedule.closed {
         return Err(target);
     }
-    alarms.count += 1;
-    let key = (at, alarms.count);
-    alarms.pending.insert(key, target);
-    let watcher = alarms.wake_by(at);
-    drop(alarms);
+    schedule.count += 1;
+    let key = (at, schedule.count);
+    schedule.pending.insert(key, target);
+    let watcher = schedule.wake_by(at);
+    drop(schedule);
     watcher.into_iter().for_each(Waker::wake);
-    Ok(AlarmGuard { list, key })
+    Ok(AlarmGuard { list, runtime, key })
 }
 
 #[cold]
 fn start_watcher(runtime: &Handle) -> List {
     let wakes_at = Moment::now() + LINGER;
-    let list = Arc::new(Mutex::new(Alarms {
+    let list = Arc::new(Mutex::new(Schedule {
         pending: BTreeMap::new(),
         count: 0,
         seen: 0,
@@ -96,7 +101,7 @@ fn start_watcher(runtime: &Handle) -> List {
     list
 }
 
-impl Alarms {
+impl Schedule {
     /// Brings the watcher's next look forward to `at`. Returns its waker if it must be told.
     fn wake_by(&mut self, at: Moment) -> Option<Waker> {
         if at >= self.wakes_at {
@@ -129,14 +134,17 @@ impl Future for Watcher {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         loop {
             let now = Moment::now();
-            let mut alarms = self.list.lock();
-            let due = if now >= alarms.wakes_at { alarms.take_due(now) } else { Vec::new() };
-            if alarms.closed {
+            let mut schedule = self.list.lock();
+            let due = if now >= schedule.wakes_at { schedule.take_due(now) } else { Vec::new() };
+            if schedule.closed {
                 return Poll::Ready(());
             }
-            alarms.watcher = Some(cx.waker().clone());
-            drop(alarms);
-            due.into_iter().for_each(|target| target.ring(now));
+            schedule.watcher = Some(cx.waker().clone());
+            drop(schedule);
+            for target in due {
+                // Ending a call runs users' destructors, and one's panic must not cost the rest.
+                _ = catch_unwind(AssertUnwindSafe(|| target.ring(now)));
+            }
             // Read after the ringing, which may have set alarms that are due already.
             let wakes_at = self.list.lock().wakes_at;
             if wakes_at > now {
@@ -149,11 +157,11 @@ impl Future for Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        let mut alarms = self.list.lock();
-        alarms.closed = true;
-        alarms.watcher = None;
-        let pending = std::mem::take(&mut alarms.pending);
-        drop(alarms);
+        let mut schedule = self.list.lock();
+        schedule.closed = true;
+        schedule.watcher = None;
+        let pending = std::mem::take(&mut schedule.pending);
+        drop(schedule);
         pending.into_values().for_each(|target| target.orphaned());
     }
 }
@@ -161,6 +169,7 @@ impl Drop for Watcher {
 /// Cancels its alarm when dropped.
 pub struct AlarmGuard {
     list: List,
+    runtime: Id,
     key: (Moment, u64),
 }
 
@@ -171,19 +180,18 @@ impl AlarmGuard {
         self.key.0
     }
 
-    /// Sets another alarm on the runtime of this one, from any thread. `None` if that has shut down.
-    pub(crate) fn set_beside(&self, at: Moment, target: Target) -> Option<Self> {
-        insert(self.list.clone(), at, target).ok()
+    pub(crate) fn runtime(&self) -> Id {
+        self.runtime
     }
 }
 
 impl Drop for AlarmGuard {
     fn drop(&mut self) {
-        let mut alarms = self.list.lock();
-        let target = alarms.pending.remove(&self.key);
-        let is_last = target.is_some() && alarms.pending.is_empty();
-        let watcher = is_last.then(|| alarms.wake_by(Moment::now() + LINGER)).flatten();
-        drop(alarms);
+        let mut schedule = self.list.lock();
+        let target = schedule.pending.remove(&self.key);
+        let is_last = target.is_some() && schedule.pending.is_empty();
+        let watcher = is_last.then(|| schedule.wake_by(Moment::now() + LINGER)).flatten();
+        drop(schedule);
         drop(target);
         watcher.into_iter().for_each(Waker::wake);
     }

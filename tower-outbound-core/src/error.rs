@@ -1,91 +1,19 @@
 //! The one error type of every layer and body.
 
 use std::error::Error as StdError;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use http::StatusCode;
 
-use crate::call::Call;
+use crate::phase::{Delivery, ErrorKind, Phase, StopReason};
+use crate::report::CallReport;
+use crate::route::Route;
 use crate::time::Brief;
-use crate::{CallReport, Delivery, Phase, Route, StopReason};
 
-pub(crate) type Cause = Arc<dyn StdError + Send + Sync>;
-
-/// What went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// The deadline of the whole call passed.
-    DeadlineExceeded,
-    /// One attempt hit its own cap, or the cap on the wait for the head.
-    AttemptTimeout,
-    /// A dial hit its cap.
-    ConnectTimeout,
-    /// A response body was silent for longer than its idle limit.
-    IdleTimeout,
-    /// The route was at its limit and its queue was full.
-    QueueFull,
-    /// The call waited for a slot or a socket for as long as the queue timeout allows.
-    QueueTimeout,
-    /// The call left the queue because it could no longer finish before its deadline.
-    Shed,
-    /// No connection could be made.
-    Connect,
-    /// The connection or stream failed before a response head arrived.
-    Transport,
-    /// The caller's request body failed, or its upload was abandoned.
-    RequestBody,
-    /// The response body failed.
-    ResponseBody,
-    /// The response body was larger than the caller allowed.
-    ResponseTooLarge,
-    /// The request cannot be sent as it is: its URI has no host, say.
-    InvalidRequest,
-    /// The inner service failed in some other way.
-    Other,
-}
-
-impl ErrorKind {
-    /// A short name, as used in labels.
-    pub fn as_str(self) -> &'static str {
-        self.words().0
-    }
-
-    fn words(self) -> (&'static str, &'static str) {
-        match self {
-            Self::DeadlineExceeded => ("deadline_exceeded", "deadline"),
-            Self::AttemptTimeout => ("attempt_timeout", "attempt timeout"),
-            Self::ConnectTimeout => ("connect_timeout", "dial timeout"),
-            Self::IdleTimeout => ("idle_timeout", "idle timeout"),
-            Self::QueueFull => ("queue_full", "queue full"),
-            Self::QueueTimeout => ("queue_timeout", "queue timeout"),
-            Self::Shed => ("shed", "shed with too little time left"),
-            Self::Connect => ("connect", "connection failed"),
-            Self::Transport => ("transport", "connection or stream lost"),
-            Self::RequestBody => ("request_body", "request body failed"),
-            Self::ResponseBody => ("response_body", "failure"),
-            Self::ResponseTooLarge => ("response_too_large", "size limit exceeded"),
-            Self::InvalidRequest => ("invalid_request", "invalid request"),
-            Self::Other => ("other", "inner service failed"),
-        }
-    }
-
-    /// Whether a clock ran out: the deadline, or the cap of one phase.
-    pub fn is_timeout(self) -> bool {
-        use ErrorKind::*;
-        matches!(
-            self,
-            DeadlineExceeded | AttemptTimeout | ConnectTimeout | IdleTimeout | QueueTimeout
-        )
-    }
-
-    /// Whether the route's limit turned the call away.
-    pub fn is_rejection(self) -> bool {
-        matches!(self, Self::QueueFull | Self::QueueTimeout | Self::Shed)
-    }
-}
+/// Any error that can cross threads.
+pub type BoxError = Box<dyn StdError + Send + Sync>;
 
 /// A failed call: what went wrong, where, and whether the server may have acted on it.
 ///
@@ -93,59 +21,95 @@ impl ErrorKind {
 /// 10 of 10 in use); the request was never sent`. The cause is in [`source`](StdError::source).
 /// The message never holds a path, query, user info, header value or body.
 ///
-/// With the `tonic` feature, the error of a gRPC call has a matching `tonic::Status` as its source,
-/// which is how tonic picks the code. With the `axum` feature it converts into a response.
+/// With the `tonic` feature, the error of a call that tonic made has a matching `tonic::Status` as
+/// its source, which is how tonic picks the code. With the `axum` feature it converts into a response.
 #[derive(Clone)]
 pub struct Error(pub(crate) Box<Details>);
 
 #[derive(Clone)]
 pub(crate) struct Details {
-    pub(crate) kind: ErrorKind,
-    pub(crate) route: Route,
+    pub(crate) meaning: Meaning,
+    route: Route,
     pub(crate) report: CallReport,
     /// The length of the timeout that ran out.
-    pub(crate) timeout: Option<Duration>,
+    timeout: Option<Duration>,
+    retry_after: Option<Duration>,
     pub(crate) note: Option<String>,
-    pub(crate) cause: Option<Cause>,
-    pub(crate) nature: Nature,
-    /// Present on the way up to the layers that passed the call on.
-    pub(crate) call: Option<Call>,
+    cause: Option<Arc<dyn StdError + Send + Sync>>,
     #[cfg(feature = "tonic")]
-    pub(crate) status: Option<tonic::Status>,
+    status: Option<tonic::Status>,
 }
 
-/// Whether another attempt could end differently.
+/// Whether another attempt could end differently, as far as the place of the failure tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Nature {
+#[non_exhaustive]
+pub enum Transience {
+    /// It would fail in the same way.
     Permanent,
+    /// The cause may pass.
     Transient,
-    /// The connection had died while it lay in the pool.
+    /// The connection had died while it lay idle.
     StaleConnection,
-    /// The call waited on another call's dial, which came to nothing.
-    SharedDialLost,
+    /// The call waited on the dial of another call, which gave it up.
+    DialAbandoned,
+}
+
+/// What a transport's error means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Meaning {
+    /// What went wrong.
+    pub kind: ErrorKind,
+    /// Whether it may pass.
+    pub transience: Transience,
+    /// The code for a gRPC caller, where the kind does not decide it.
+    pub grpc_status: Option<u8>,
+}
+
+impl From<ErrorKind> for Meaning {
+    fn from(kind: ErrorKind) -> Self {
+        use ErrorKind::{AttemptTimeout, ConnectTimeout, IdleTimeout};
+        let transience = match kind {
+            AttemptTimeout | ConnectTimeout | IdleTimeout => Transience::Transient,
+            _ => Transience::Permanent,
+        };
+        Self { kind, transience, grpc_status: None }
+    }
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, route: Route, report: CallReport) -> Self {
-        use ErrorKind::*;
-        let transient = matches!(kind, AttemptTimeout | ConnectTimeout | IdleTimeout);
+    pub(crate) fn new(meaning: Meaning, route: Route, report: CallReport) -> Self {
         Self(Box::new(Details {
-            kind,
+            meaning,
             route,
             report,
             timeout: None,
+            retry_after: None,
             note: None,
             cause: None,
-            call: None,
-            nature: if transient { Nature::Transient } else { Nature::Permanent },
             #[cfg(feature = "tonic")]
             status: None,
         }))
     }
 
+    /// An error in `phase` that belongs to no call, such as that of a request that could not be
+    /// built. A call's own come from [`Call::error`](crate::kit::Call::error).
+    pub fn unsent(meaning: impl Into<Meaning>, route: Route, phase: Phase) -> Self {
+        Self::new(meaning.into(), route, CallReport::unsent(phase))
+    }
+
+    /// `error` and its causes. Unlike `source`, this does not skip what an `io::Error` wraps.
+    pub fn chain<'a>(
+        error: &'a (dyn StdError + 'static),
+    ) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+        std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+            Some(io) => io.get_ref().map(|inner| inner as _),
+            None => error.source(),
+        })
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.0.kind
+        self.0.meaning.kind
     }
 
     /// Whether a clock ran out: the deadline, or the cap of one phase.
@@ -170,7 +134,7 @@ impl Error {
 
     /// How many attempts were started.
     pub fn attempts(&self) -> u32 {
-        self.0.report.attempts
+        self.0.report.attempts()
     }
 
     /// Timings, attempts and the rest of what happened to the call.
@@ -183,72 +147,98 @@ impl Error {
     /// This says nothing about whether sending the request again is safe; see
     /// [`delivery`](Self::delivery).
     pub fn is_transient(&self) -> bool {
-        self.0.nature != Nature::Permanent
+        self.transience() != Transience::Permanent
     }
 
-    /// The status that a gateway answers with: 503 for a rejection, 504 for a timeout, else 502.
+    /// The same, in more detail.
+    pub fn transience(&self) -> Transience {
+        self.0.meaning.transience
+    }
+
+    /// How long the layer that turned the call away expects to go on doing so.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    /// The status that a gateway answers with: 504 for a timeout, else 502. A rejection is 503,
+    /// which invites another try, only if no attempt can have run.
     pub fn gateway_status(&self) -> StatusCode {
         match self.kind() {
-            kind if kind.is_rejection() => StatusCode::SERVICE_UNAVAILABLE,
+            kind if kind.is_rejection() && self.delivery().is_unprocessed() => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             kind if kind.is_timeout() => StatusCode::GATEWAY_TIMEOUT,
             _ => StatusCode::BAD_GATEWAY,
         }
     }
 
-    /// Whether the pool failed the call, in a way that says nothing about the upstream's health.
-    #[doc(hidden)]
-    pub fn is_pool_mishap(&self) -> bool {
-        matches!(self.0.nature, Nature::StaleConnection | Nature::SharedDialLost)
-    }
-
-    #[doc(hidden)]
-    pub fn is_stale_connection(&self) -> bool {
-        self.0.nature == Nature::StaleConnection
-    }
-
-    /// The error of a request that could not even be built.
-    #[doc(hidden)]
-    pub fn unbuilt(cause: Cause) -> Self {
-        let mut report = CallReport::new();
-        (report.phase, report.delivery) = (Phase::Ready, Delivery::NeverSent);
-        Self::new(ErrorKind::InvalidRequest, Route::named("(no host)"), report).with_cause(cause)
-    }
-
-    #[doc(hidden)]
-    pub fn with_call(mut self, call: Option<Call>) -> Self {
-        self.0.call = call;
-        self
-    }
-
-    #[doc(hidden)]
+    /// With the length of the timeout that ran out.
+    #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.0.timeout = Some(timeout);
         self
     }
 
-    #[doc(hidden)]
+    /// With a [`retry_after`](Self::retry_after).
+    #[must_use]
+    pub fn with_retry_after(mut self, wait: Duration) -> Self {
+        self.0.retry_after = Some(wait);
+        self
+    }
+
+    /// With a few more words for the message. They must hold nothing of the request.
+    #[must_use]
     pub fn with_note(mut self, note: impl Into<String>) -> Self {
         self.0.note = Some(note.into());
         self
     }
 
-    #[doc(hidden)]
+    /// With another route, for a layer that has routes of its own.
+    #[must_use]
     pub fn with_route(mut self, route: Route) -> Self {
         self.0.route = route;
         self
     }
 
-    #[doc(hidden)]
-    pub fn with_cause(mut self, cause: Cause) -> Self {
-        self.0.cause = Some(cause);
+    /// With another [`transience`](Self::transience).
+    #[must_use]
+    pub fn with_transience(mut self, transience: Transience) -> Self {
+        self.0.meaning.transience = transience;
         self
+    }
+
+    /// With a source.
+    #[must_use]
+    pub fn with_cause(mut self, cause: impl Into<BoxError>) -> Self {
+        self.0.cause = Some(cause.into().into());
+        self
+    }
+
+    /// Puts the status that tonic should report into the chain, unless the cause is to decide.
+    #[cfg(feature = "tonic")]
+    pub(crate) fn add_grpc_status(&mut self) {
+        use tonic::{Code, Status};
+        let code = match (self.kind(), self.0.meaning.grpc_status) {
+            (_, Some(code)) => Code::from_i32(code.into()),
+            (kind, _) if kind.is_rejection() => Code::ResourceExhausted,
+            (ErrorKind::ResponseTooLarge, _) => Code::ResourceExhausted,
+            (ErrorKind::Connect | ErrorKind::ConnectTimeout, _) => Code::Unavailable,
+            (kind, _) if kind.is_timeout() => Code::DeadlineExceeded,
+            (ErrorKind::InvalidRequest, _) => Code::Internal,
+            _ => return,
+        };
+        let mut status = Status::new(code, self.to_string());
+        if let Some(cause) = &self.0.cause {
+            status.set_source(cause.clone());
+        }
+        self.0.status = Some(status);
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { kind, route, report, timeout, note, .. } = &*self.0;
-        f.write_str(kind.words().1)?;
+        let Details { route, report, timeout, note, .. } = &*self.0;
+        f.write_str(&self.kind().words().1.replace('_', " "))?;
         match timeout {
             // An inherited deadline has a length of odd nanoseconds.
             Some(timeout) if timeout.subsec_nanos() % 1_000_000 != 0 => {
@@ -257,15 +247,18 @@ impl fmt::Display for Error {
             Some(timeout) => write!(f, " of {timeout:?} exceeded")?,
             None => {}
         }
-        let activity =
-            if *kind == ErrorKind::InvalidRequest { "for" } else { report.phase.activity() };
-        write!(f, " {activity} {route}")?;
+        match self.kind() {
+            ErrorKind::InvalidRequest | ErrorKind::Rejected(_) => write!(f, " for {route}")?,
+            _ => write!(f, " {} {route}", report.phase.activity())?,
+        }
 
         let mut details: Vec<_> = (report.phases())
             .filter(|(_, time)| *time >= Duration::from_millis(1))
             .map(|(phase, time)| format!("{phase} {}", Brief(time)))
             .collect();
-        details.extend((report.attempts > 1).then(|| format!("{} attempts", report.attempts)));
+        let uploading = report.phase == Phase::Upload;
+        details.extend(uploading.then(|| format!("{} bytes sent", report.uploaded)));
+        details.extend((self.attempts() > 1).then(|| format!("{} attempts", self.attempts())));
         if let Some(stop) = report.stop.filter(|stop| *stop != StopReason::Final) {
             details.push(format!("no retry: {}", stop.as_str().replace('_', " ")));
         }
@@ -280,7 +273,7 @@ impl fmt::Display for Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Error")
-            .field("kind", &self.0.kind)
+            .field("kind", &self.kind())
             .field("message", &self.to_string())
             .field("source", &self.0.cause)
             .finish()

@@ -1,82 +1,81 @@
-//! What the tower-outbound layers share: the route key, the call record, the error and the
-//! socket wrapper.
-//!
-//! Applications do not depend on this crate. Each layer crate re-exports the types at its root.
-//! It holds mechanisms only; every limit, timeout and retry decision is made in a layer crate.
-//!
-//! ```
-//! use tower_outbound_core::Route;
-//!
-//! let route: Route = "HTTPS://user:secret@API.test".parse()?;
-//! assert_eq!(route.as_str(), "https://api.test:443");
-//! # Ok::<(), tower_outbound_core::InvalidSetting>(())
-//! ```
-
+#![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod alarm;
-mod body;
-mod call;
-mod error;
+// Each module uses only those in the groups above its own, and none that uses it.
 mod latency;
-mod leg;
-mod report;
-mod route;
-mod service;
+mod phase;
 mod setting;
-mod site;
-mod socket;
 mod surge;
 mod sync;
-mod table;
 mod time;
-mod transport;
 
-pub use body::{AdaptBody, AdaptBodyLayer, RequestBody, ResponseBody};
+mod alarm;
+mod route;
+mod router;
+mod table;
+
+mod error;
+mod outcome;
+mod report;
+
+mod record;
+
+mod attempt;
+mod call;
+mod watch;
+
+mod adapt;
+mod body;
+mod per_route;
+mod service;
+
+mod future;
+mod layer;
+mod policy;
+mod send;
+mod wire;
+
+pub use adapt::{AdaptBody, AdaptBodyLayer};
+pub use body::HttpBody;
+pub use body::{RequestBody, ResponseBody};
 pub use call::CallHandle;
-pub use error::{Error, ErrorKind};
-pub use report::{CallReport, Delivery, Phase, StopReason};
+pub use error::{BoxError, Error};
+pub use phase::{Delivery, ErrorKind, Phase, StopReason};
+pub use report::{AttemptReport, CallReport};
 pub use route::{IntoRoute, Route};
-pub use service::{BoxError, HttpBody, HttpService};
+pub use service::HttpService;
 pub use setting::InvalidSetting;
-pub use socket::{
-    CloseReason, Connector, ConnectorLayer, DialError, Protocol, SocketIo, TimedResolver, TimedTcp,
-};
 
-/// The interface between the layer crates, which are released together. Not covered by semver.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::alarm::{Alarm, AlarmGuard, set_alarm};
-    pub use crate::body::Fill;
-    pub use crate::call::{
-        Announce, Budget, Call, CallEvent, CallObserver, Ending, ExchangeEnd, Expiry, Role, Rules,
-        SlotLimit, SlotOwner, deadline_in_scope, with_deadline,
-    };
-    pub use crate::latency::RecentLatency;
-    pub use crate::leg::{Answer, Forward, Leg, Next, Waiting};
-    pub use crate::route::{PerRoute, RouteBy};
-    pub use crate::service::Spare;
-    pub use crate::setting::{nonzero, or_panic};
-    pub use crate::site::{Found, Site, Sites};
-    pub use crate::socket::{
-        Admission, Dial, DialHook, Socket, SocketEvent, SocketKeeper, SocketObserver, SocketStatus,
-    };
-    pub use crate::surge::remove_and_shrink;
-    pub use crate::sync::{AtomicUsize, Mutex, MutexGuard, Padded};
+/// What a layer is written with. Start at [`Policy`](kit::Policy).
+pub mod kit {
+    pub use crate::alarm::{Alarm, AlarmGuard, Alarms};
+    pub use crate::attempt::Attempt;
+    pub use crate::call::{Call, Event, Guard, Interest};
+    pub use crate::error::Transience;
+    pub use crate::future::ResponseFuture;
+    pub use crate::layer::{PolicyLayer, PolicyService, send_attempt};
+    pub use crate::outcome::{Ending, Figure, Health, Outcome, Received};
+    pub use crate::per_route::{PerRoute, RouteBy};
+    pub use crate::policy::{Action, Answer, Policy};
+    pub use crate::record::{AttemptOptions, Buffered, Progress};
+    pub use crate::setting::{LayerState, nonzero, or_panic};
     pub use crate::table::{RouteState, RouteTable};
-    pub use crate::time::{Brief, Moment, Timer};
+    pub use crate::time::{Budget, Expiry, Moment, Timer};
 }
 
-/// Re-exports the types that every layer crate's API mentions.
+/// What a transport, or an adapter for one, tells the layers through.
+pub mod transport {
+    pub use crate::attempt::Attempt;
+    pub use crate::error::Meaning;
+    pub use crate::report::ConnectionInfo;
+    pub use crate::watch::{Adapter, Watch};
+}
+
+/// Utilities that our crates share. Not covered by semver.
 #[doc(hidden)]
-#[macro_export]
-macro_rules! reexport_shared_types {
-    () => {
-        pub use $crate::{
-            AdaptBody, AdaptBodyLayer, BoxError, CallHandle, CallReport, Connector, ConnectorLayer,
-            Delivery, DialError, Error, ErrorKind, HttpBody, HttpService, IntoRoute,
-            InvalidSetting, Phase, RequestBody, ResponseBody, Route, SocketIo, StopReason,
-            TimedResolver, TimedTcp,
-        };
-    };
+pub mod internal {
+    pub use crate::latency::RecentLatency;
+    pub use crate::surge::remove_and_shrink;
+    pub use crate::sync::{Mutex, MutexGuard, Padded};
+    pub use crate::time::Brief;
 }

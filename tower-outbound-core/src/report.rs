@@ -1,225 +1,158 @@
 //! What happened to a call: where its time went and how far its request got.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use http::{StatusCode, Version};
+use smallvec::SmallVec;
 
-use crate::call::SlotLimit;
-use crate::time::{Brief, nanos};
+use crate::phase::{Delivery, ErrorKind, Phase, StopReason};
+use crate::time::Brief;
 
-/// What a call is doing, or was doing when it ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Phase {
-    /// Waiting for a slot or a socket under the route's limit.
-    Queue,
-    /// Waiting for the inner service to be ready.
-    Ready,
-    /// Waiting for a connection, in any step of a dial that is not timed apart.
-    Connect,
-    /// Resolving the host. Needs a [`TimedResolver`](crate::TimedResolver).
-    Dns,
-    /// The TCP handshake. Needs a [`TimedTcp`](crate::TimedTcp).
-    Tcp,
-    /// The TLS handshake. Needs a [`TimedTcp`](crate::TimedTcp) below the TLS connector.
-    Tls,
-    /// Connecting or waiting for the head, in a transport that does not show which.
-    Send,
-    /// Uploading and waiting for the response head, on a connection.
-    Head,
-    /// Receiving the response body.
-    Body,
-    /// Waiting before another attempt.
-    Backoff,
+/// The time in each phase, in nanoseconds.
+#[derive(Clone, Default)]
+pub(crate) struct PhaseTimes {
+    fixed: [u64; Phase::ALL.len()],
+    visited: u16,
+    waits: Vec<(Phase, u64)>,
 }
 
-const PHASES: usize = Phase::ALL.len();
-
-impl Phase {
-    /// Every phase, in the order in which a call meets them.
-    pub const ALL: &[Self] = &[
-        Self::Queue,
-        Self::Ready,
-        Self::Connect,
-        Self::Dns,
-        Self::Tcp,
-        Self::Tls,
-        Self::Send,
-        Self::Head,
-        Self::Body,
-        Self::Backoff,
-    ];
-
-    /// A short name, as used in labels.
-    pub fn as_str(self) -> &'static str {
-        self.words().0
-    }
-
-    /// Completes "deadline exceeded …", and takes a route after it.
-    pub(crate) fn activity(self) -> &'static str {
-        self.words().1
-    }
-
-    fn words(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Queue => ("queue", "waiting for a slot on"),
-            Self::Ready => ("ready", "waiting for the inner service to accept a call to"),
-            Self::Connect => ("connect", "waiting for a connection to"),
-            Self::Dns => ("dns", "during the DNS lookup for"),
-            Self::Tcp => ("tcp", "during the TCP handshake with"),
-            Self::Tls => ("tls", "during the TLS handshake with"),
-            Self::Send => ("send", "waiting for a connection or a response from"),
-            Self::Head => ("head", "waiting for the response head from"),
-            Self::Body => ("body", "reading the response body from"),
-            Self::Backoff => ("backoff", "backing off before another attempt on"),
+impl PhaseTimes {
+    #[inline]
+    pub(crate) fn add(&mut self, phase: Phase, nanos: u64) {
+        if let Some(index) = phase.index() {
+            self.visited |= 1 << index;
+            self.fixed[index] = self.fixed[index].saturating_add(nanos);
+        } else if let Some((_, sum)) = self.waits.iter_mut().find(|(wait, _)| *wait == phase) {
+            *sum = sum.saturating_add(nanos);
+        } else {
+            self.waits.push((phase, nanos));
         }
     }
 
-    pub(crate) fn is_connecting(self) -> bool {
-        matches!(self, Self::Connect | Self::Dns | Self::Tcp | Self::Tls)
-    }
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-/// How far a request got, over all attempts of its call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Delivery {
-    /// It is proven that no byte of it left this process.
-    NeverSent,
-    /// The server said that it did not process it (`REFUSED_STREAM`, or `GOAWAY` below its stream).
-    Refused,
-    /// The server may have acted on it. This is the answer whenever there is no proof.
-    PossiblyProcessed,
-    /// The server sent a response head.
-    Answered,
-}
-
-impl Delivery {
-    /// Whether it is proven that the server did not act on the request.
-    pub fn is_unprocessed(self) -> bool {
-        self <= Self::Refused
+    #[inline]
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Phase, u64)> + '_ {
+        let mut left = self.visited;
+        self.waits.iter().copied().chain(std::iter::from_fn(move || {
+            let index = left.trailing_zeros() as usize;
+            left &= left.checked_sub(1)?;
+            Some((Phase::ALL[index], self.fixed[index]))
+        }))
     }
 
-    /// An unknown last outcome matters more to the caller than an earlier answer.
-    pub(crate) fn followed_by(self, latest: Self) -> Self {
-        if latest.is_unprocessed() { self.max(latest) } else { latest }
+    pub(crate) fn sum(&self, counts: impl Fn(Phase) -> bool) -> Duration {
+        Duration::from_nanos(self.iter().filter(|it| counts(it.0)).map(|it| it.1).sum())
     }
-}
 
-impl fmt::Display for Delivery {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NeverSent => "the request was never sent",
-            Self::Refused => "the server refused the request unprocessed",
-            Self::PossiblyProcessed => "the request was possibly processed",
-            Self::Answered => "the request was answered",
-        })
-    }
-}
-
-/// Why the retry layer made no further attempt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum StopReason {
-    /// The outcome was a success, or a failure that another attempt would not mend.
-    Final,
-    /// The request is neither idempotent nor keyed, and may have been processed.
-    NotIdempotent,
-    /// The request is a conditional write that may have been applied.
-    ConditionalWrite,
-    /// The caller forbade retries.
-    Forbidden,
-    /// The request body was larger than the replay buffer, or failed.
-    NotReplayable,
-    /// Every attempt was used.
-    AttemptsExhausted,
-    /// The route's retry budget was empty.
-    BudgetExhausted,
-    /// The deadline left no time for another attempt.
-    Deadline,
-    /// The server asked for a longer wait than is obeyed, or for no retry.
-    ServerPushback,
-}
-
-impl StopReason {
-    /// A short name, as used in labels.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Final => "final",
-            Self::NotIdempotent => "not_idempotent",
-            Self::ConditionalWrite => "conditional_write",
-            Self::Forbidden => "forbidden",
-            Self::NotReplayable => "not_replayable",
-            Self::AttemptsExhausted => "attempts_exhausted",
-            Self::BudgetExhausted => "budget_exhausted",
-            Self::Deadline => "deadline",
-            Self::ServerPushback => "server_pushback",
+    /// Counts the steps of a dial that the call did not use as plain waiting.
+    pub(crate) fn disown_dial(&mut self) {
+        for index in [Phase::Dns, Phase::Tcp, Phase::Tls].into_iter().filter_map(Phase::index) {
+            if self.visited & (1 << index) != 0 {
+                self.visited &= !(1 << index);
+                let nanos = std::mem::take(&mut self.fixed[index]);
+                self.add(Phase::Connect, nanos);
+            }
         }
     }
+}
+
+/// The connection that carries an attempt, as far as the transport knows it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ConnectionInfo {
+    /// The address at its other end.
+    pub peer: Option<SocketAddr>,
+    /// Tells it from the transport's other connections.
+    pub id: Option<u64>,
+    /// Whether it came from the pool.
+    pub reused: Option<bool>,
+    /// How long its dial took, if it was dialled for this attempt.
+    pub dial: Option<Duration>,
+}
+
+/// One attempt of a call.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AttemptReport {
+    /// The address that it went to. Needs our pool or a connector layer.
+    pub peer: Option<SocketAddr>,
+    /// A number that is the same for attempts on one connection.
+    pub connection: Option<u64>,
+    /// The status of its response.
+    pub status: Option<StatusCode>,
+    /// Its `grpc-status`.
+    pub grpc_status: Option<u8>,
+    /// How it failed.
+    pub error: Option<ErrorKind>,
+    /// How far it got.
+    pub delivery: Delivery,
+    /// How long it took, without the backoff.
+    pub time: Duration,
 }
 
 /// What happened to one call so far. Prints as a small waterfall.
 ///
-/// Every figure that the layers in use cannot know is `None`. Times need the deadline or the
-/// metrics layer, and add up over all attempts.
+/// Every figure that the layers in use cannot know is `None`. Times add up over all attempts.
 #[derive(Clone)]
 pub struct CallReport {
-    spent: [u64; PHASES],
-    visited: u16,
+    pub(crate) times: PhaseTimes,
     pub(crate) phase: Phase,
     pub(crate) delivery: Delivery,
-    pub(crate) attempts: u32,
+    pub(crate) history: SmallVec<[AttemptReport; 1]>,
     pub(crate) stop: Option<StopReason>,
     pub(crate) reused: Option<bool>,
     pub(crate) version: Option<Version>,
     pub(crate) status: Option<StatusCode>,
-    pub(crate) limit: Option<SlotLimit>,
     pub(crate) total: Option<Duration>,
     pub(crate) dial: Option<Duration>,
     pub(crate) server: Option<Duration>,
+    pub(crate) uploaded: u64,
 }
 
 impl CallReport {
-    pub(crate) const fn new() -> Self {
+    /// The report of a request that has got no further than `phase`.
+    pub(crate) fn unsent(phase: Phase) -> Self {
         Self {
-            spent: [0; PHASES],
-            visited: 0,
-            phase: Phase::Send,
-            delivery: Delivery::PossiblyProcessed,
-            attempts: 1,
+            times: PhaseTimes::default(),
+            phase,
+            delivery: Delivery::NeverSent,
+            history: SmallVec::new(),
             stop: None,
             reused: None,
             version: None,
             status: None,
-            limit: None,
             total: None,
             dial: None,
             server: None,
+            uploaded: 0,
         }
     }
 
     /// The time spent in `phase`, if the call was ever in it.
     #[inline]
     pub fn spent(&self, phase: Phase) -> Option<Duration> {
-        (self.visited & (1 << phase as u16) != 0)
-            .then(|| Duration::from_nanos(self.spent[phase as usize]))
+        self.phases().find(|(other, _)| *other == phase).map(|(_, time)| time)
     }
 
     /// Every phase that the call was in, with its time.
     #[inline]
     pub fn phases(&self) -> impl Iterator<Item = (Phase, Duration)> + '_ {
-        let mut left = self.visited;
-        std::iter::from_fn(move || {
-            let phase = *Phase::ALL.get(left.trailing_zeros() as usize)?;
-            left &= left - 1;
-            Some((phase, Duration::from_nanos(self.spent[phase as usize])))
-        })
+        self.times.iter().map(|(phase, nanos)| (phase, Duration::from_nanos(nanos)))
+    }
+
+    /// Each attempt, oldest first. It shows whether an earlier one may have been applied.
+    pub fn history(&self) -> &[AttemptReport] {
+        &self.history
+    }
+
+    /// The address that the latest attempt went to.
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.history.last()?.peer
+    }
+
+    /// How many bytes of the request body the latest attempt has passed to its connection.
+    pub fn uploaded(&self) -> u64 {
+        self.uploaded
     }
 
     /// The time from the start of the call to its end, or to now.
@@ -244,10 +177,10 @@ impl CallReport {
 
     /// How many attempts were started, hedges and resends included.
     pub fn attempts(&self) -> u32 {
-        self.attempts
+        self.history.len().max(1) as u32
     }
 
-    /// Why there was no further attempt. `None` without the retry layer.
+    /// Why there was no further attempt. `None` without a layer that retries.
     pub fn stop_reason(&self) -> Option<StopReason> {
         self.stop
     }
@@ -276,50 +209,13 @@ impl CallReport {
     pub fn outside_server(&self) -> Option<Duration> {
         Some(self.total?.saturating_sub(self.server?))
     }
-
-    #[doc(hidden)]
-    pub fn slot_limit(&self) -> Option<SlotLimit> {
-        self.limit
-    }
-
-    #[inline]
-    pub(crate) fn charge(&mut self, phase: Phase, nanos: u64) {
-        self.visited |= 1 << phase as u16;
-        self.spent[phase as usize] = self.spent[phase as usize].saturating_add(nanos);
-    }
-
-    /// Counts the steps of a dial that this call did not use as plain waiting.
-    pub(crate) fn disown_dial(&mut self) {
-        for step in [Phase::Dns, Phase::Tcp, Phase::Tls] {
-            if let Some(time) = self.spent(step) {
-                self.charge(Phase::Connect, nanos(time));
-                self.spent[step as usize] = 0;
-                self.visited &= !(1 << step as u16);
-            }
-        }
-    }
-
-    /// Continues this report with that of the call that was made on its behalf.
-    pub(crate) fn absorb(&mut self, inner: &Self) {
-        inner.phases().for_each(|(phase, time)| self.charge(phase, nanos(time)));
-        *self = Self {
-            spent: self.spent,
-            visited: self.visited,
-            attempts: self.attempts + inner.attempts - 1,
-            stop: self.stop.or(inner.stop),
-            limit: self.limit.or(inner.limit),
-            total: self.total,
-            server: self.server.or(inner.server),
-            ..*inner
-        };
-    }
 }
 
 impl fmt::Debug for CallReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut out = f.debug_struct("CallReport");
         out.field("phase", &self.phase).field("delivery", &self.delivery);
-        out.field("attempts", &self.attempts).field("stop_reason", &self.stop);
+        out.field("attempts", &self.attempts()).field("stop_reason", &self.stop);
         for (phase, time) in self.phases() {
             out.field(phase.as_str(), &time);
         }
@@ -339,11 +235,12 @@ impl fmt::Display for CallReport {
             writeln!(f, "{phase:<8}{:>9}  {:start$}{bar}", Brief(time), "")?;
             before += time;
         }
-        let plural = if self.attempts == 1 { "" } else { "s" };
-        let mut facts = vec![format!("{} attempt{plural}", self.attempts)];
+        let plural = if self.attempts() == 1 { "" } else { "s" };
+        let mut facts = vec![format!("{} attempt{plural}", self.attempts())];
         facts.extend(self.version.map(|version| format!("{version:?}")));
         let connection = |reused| if reused { "reused connection" } else { "new connection" };
         facts.extend(self.reused.map(|reused| connection(reused).into()));
+        facts.extend(self.peer().map(|peer| format!("to {peer}")));
         if let (Some(server), Some(outside)) = (self.server, self.outside_server()) {
             facts.push(format!("{} in the server, {} outside it", Brief(server), Brief(outside)));
         }

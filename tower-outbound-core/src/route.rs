@@ -1,6 +1,5 @@
 //! The key under which per-route state is kept.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::net::Ipv6Addr;
@@ -8,9 +7,9 @@ use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 
 use foldhash::fast::RandomState;
-use http::{Request, Uri};
+use http::Uri;
 
-use crate::{InvalidSetting, RequestBody};
+use crate::setting::InvalidSetting;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
@@ -102,6 +101,20 @@ impl Route {
         self.0.origin.as_ref()?.port
     }
 
+    /// The wildcards that cover this route, widest first: `https://*.test:443`, then
+    /// `https://*.store.test:443`.
+    pub(crate) fn wildcards(&self) -> impl DoubleEndedIterator<Item = Self> + '_ {
+        let host = self.0.origin.as_ref().map_or(0..0, |origin| origin.host.clone());
+        let (text, start) = (self.as_str(), host.start);
+        let dots = text[host].rmatch_indices('.').map(move |(dot, _)| start + dot);
+        dots.map(move |dot| Self::new(format!("{}*{}", &text[..start], &text[dot..]), None))
+    }
+
+    /// Whether it stands for every host below a name, as `https://*.store.test` does.
+    pub fn is_wildcard(&self) -> bool {
+        self.host().is_some_and(|host| host.starts_with("*."))
+    }
+
     fn new(text: String, origin: Option<Origin>) -> Self {
         let hash = HASHER.hash_one(&text);
         Self(Arc::new(Key { text: text.into(), hash, origin }))
@@ -110,6 +123,18 @@ impl Route {
     #[inline]
     pub(crate) fn hash_code(&self) -> u64 {
         self.0.hash
+    }
+}
+
+/// `http` reads a port that it cannot parse as no port, which would mean the scheme's default.
+pub(crate) fn has_usable_port(uri: &Uri) -> bool {
+    let authority = uri.authority().map_or(&[][..], |authority| authority.as_str().as_bytes());
+    match authority.iter().rposition(|byte| matches!(byte, b':' | b']' | b'@')) {
+        Some(colon) if authority[colon] == b':' => {
+            let port = &authority[colon + 1..];
+            (port.len() < 5 && port.iter().all(u8::is_ascii_digit)) || uri.port_u16().is_some()
+        }
+        _ => true,
     }
 }
 
@@ -154,6 +179,12 @@ impl FromStr for Route {
             (Some(_), Some(host)) if uri.path() != "/" => {
                 Err(invalid(format!("that of `{host}` has a path, which only a lane can match")))
             }
+            (Some(_), Some(host)) if host.strip_prefix("*.").unwrap_or(host).contains('*') => {
+                Err(invalid(format!("`{host}` can have a `*` only as its whole first label")))
+            }
+            (Some(_), Some(_)) if !has_usable_port(&uri) => {
+                Err(invalid("its port is not a number up to 65535".into()))
+            }
             (Some(_), Some(_)) => Ok(Self::from_uri(&uri)),
             (None, Some(host)) => Err(invalid(format!("`{host}` has no scheme"))),
             (_, None) => Err(invalid("it has no host".into())),
@@ -176,71 +207,5 @@ impl IntoRoute for Route {
 impl<T: AsRef<str>> IntoRoute for T {
     fn into_route(self) -> Result<Route, InvalidSetting> {
         self.as_ref().parse()
-    }
-}
-
-type RouteFn = dyn Fn(&Request<RequestBody>) -> Route + Send + Sync;
-
-/// A user's route function, if there is one.
-#[derive(Clone, Default)]
-pub struct RouteBy(Option<Arc<RouteFn>>);
-
-impl RouteBy {
-    /// Uses `function` in place of the URI.
-    pub fn new(function: impl Fn(&Request<RequestBody>) -> Route + Send + Sync + 'static) -> Self {
-        Self(Some(Arc::new(function)))
-    }
-
-    /// Whether there is a function.
-    pub fn is_set(&self) -> bool {
-        self.0.is_some()
-    }
-
-    /// What the user's function says. `None` means the call's own route.
-    #[inline]
-    pub fn custom(&self, request: &Request<RequestBody>) -> Option<Route> {
-        self.0.as_ref().map(|function| function(request))
-    }
-}
-
-impl fmt::Debug for RouteBy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.0.is_some() { "function" } else { "uri" })
-    }
-}
-
-/// Settings with overrides for some routes.
-#[derive(Clone, Debug, Default)]
-pub struct PerRoute<T> {
-    /// For every route without an override.
-    pub default: T,
-    /// Keyed by the route that each applies to.
-    pub overrides: HashMap<Route, T, RandomState>,
-}
-
-impl<T> PerRoute<T> {
-    /// No overrides yet.
-    pub fn new(default: T) -> Self {
-        Self { default, overrides: HashMap::default() }
-    }
-
-    /// The same routes, with `convert` applied to each one's settings.
-    pub fn map<U>(&self, convert: impl Fn(&T) -> U) -> PerRoute<U> {
-        let overrides = self.overrides.iter().map(|(route, own)| (route.clone(), convert(own)));
-        PerRoute { default: convert(&self.default), overrides: overrides.collect() }
-    }
-
-    /// The settings made for one route, which cannot have overrides of their own.
-    pub fn into_single(self) -> Result<T, InvalidSetting> {
-        if !self.overrides.is_empty() {
-            return Err(InvalidSetting::new("route", "a route cannot have routes of its own"));
-        }
-        Ok(self.default)
-    }
-
-    /// The settings of `route`.
-    #[inline]
-    pub fn get(&self, route: &Route) -> &T {
-        self.overrides.get(route).unwrap_or(&self.default)
     }
 }

@@ -1,13 +1,11 @@
-//! The locks, slot counter and thread-local of a call, so that a model checker can take their place.
+//! The lock of all our crates, so that a model checker can take its place.
 
-use std::sync::{PoisonError, TryLockError};
+#[cfg(not(outbound_shuttle))]
+use std::sync as imp;
+use std::sync::PoisonError;
 
 #[cfg(outbound_shuttle)]
-pub(crate) use shuttle::{sync as imp, thread_local};
-#[cfg(not(outbound_shuttle))]
-pub(crate) use std::{sync as imp, thread_local};
-
-pub use imp::atomic::AtomicUsize;
+use shuttle::sync as imp;
 
 /// The guard of a [`Mutex`].
 pub type MutexGuard<'a, T> = imp::MutexGuard<'a, T>;
@@ -26,21 +24,6 @@ impl<T> Mutex<T> {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The value, which nobody else can have locked.
-    #[inline]
-    pub(crate) fn get_mut(&mut self) -> &mut T {
-        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Takes the lock if it is free.
-    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        match self.0.try_lock() {
-            Ok(guard) => Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
     }
 }
 

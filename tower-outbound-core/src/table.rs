@@ -11,11 +11,10 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hashbrown::HashTable;
 
-use crate::Route;
+use crate::route::Route;
 use crate::sync::{Mutex, Padded};
 
 const SHARDS: usize = if cfg!(outbound_shuttle) { 1 } else { 16 };
@@ -29,7 +28,10 @@ const LOOKUPS_PER_SWEEP: usize = 8;
 /// State kept in a [`RouteTable`].
 pub trait RouteState {
     /// Whether a new value would serve as well. Asked only while nothing else refers to it.
-    fn is_forgettable(&self) -> bool;
+    /// It runs under the table's lock, as does the function that makes a state.
+    fn is_forgettable(&self) -> bool {
+        true
+    }
 }
 
 /// A concurrent map from routes to shared state.
@@ -37,7 +39,6 @@ pub trait RouteState {
 /// An entry stays while anyone holds its `Arc`, so a route never has two states at once. Sweeps
 /// are paid for by look-ups, a constant amount each.
 pub struct RouteTable<T> {
-    id: u64,
     shards: Box<[Padded<Shard<T>>; SHARDS]>,
 }
 
@@ -84,14 +85,6 @@ impl<T: RouteState> Shard<T> {
             self.entries.shrink_to(2 * len, |entry| entry.hash);
         }
         self.credit = len.max(KEPT_PER_SHARD) * LOOKUPS_PER_SWEEP;
-    }
-}
-
-impl<T> RouteTable<T> {
-    /// Differs between any two tables of a process.
-    #[inline]
-    pub(crate) fn id(&self) -> u64 {
-        self.id
     }
 }
 
@@ -152,11 +145,6 @@ impl<T: RouteState> RouteTable<T> {
         self.shards.iter().for_each(|shard| shard.0.lock().sweep(false));
     }
 
-    /// Forgets every entry, held or not: for a table in which a route may have two states.
-    pub(crate) fn clear(&self) {
-        self.shards.iter().for_each(|shard| shard.0.lock().entries.clear());
-    }
-
     /// The state of every route in the table.
     pub fn states(&self) -> Vec<Arc<T>> {
         let mut states = Vec::new();
@@ -174,9 +162,8 @@ impl<T: RouteState> RouteTable<T> {
 
 impl<T> Default for RouteTable<T> {
     fn default() -> Self {
-        static TABLES: AtomicU64 = AtomicU64::new(0);
         let shard = |_| Padded(Mutex::new(Shard { entries: HashTable::new(), credit: 0 }));
-        Self { id: TABLES.fetch_add(1, Relaxed), shards: Box::new(std::array::from_fn(shard)) }
+        Self { shards: Box::new(std::array::from_fn(shard)) }
     }
 }
 

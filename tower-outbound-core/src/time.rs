@@ -1,4 +1,4 @@
-//! Tokio's time as integers, with arithmetic that cannot panic.
+//! Points in time, timeouts and a timer, on tokio's clock.
 
 use std::fmt;
 use std::num::NonZeroU64;
@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use tokio::runtime::{Handle, Id};
 use tokio::time::{Instant, Sleep};
 
 /// Longer waits are treated as this long, which every platform's clock can represent.
@@ -18,7 +19,7 @@ static ORIGIN: LazyLock<Instant> = LazyLock::new(|| std::time::Instant::now().in
 /// Where [`ORIGIN`] lies on the scale. A paused clock may stand before it.
 const MIDDLE: u64 = 1 << 63;
 
-/// An [`Instant`] in nanoseconds: half the size, and quick to add, subtract and compare.
+/// An [`Instant`] whose arithmetic is quick and cannot panic. It converts with `From`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(NonZeroU64);
 
@@ -99,20 +100,88 @@ pub(crate) fn nanos(duration: Duration) -> u64 {
         .saturating_add(duration.subsec_nanos().into())
 }
 
+/// When a timeout runs out, and how long it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Expiry {
+    /// When it runs out.
+    pub at: Moment,
+    nanos: u64,
+}
+
+impl Expiry {
+    /// A timeout of `length` that begins at `start`.
+    #[inline]
+    pub fn new(start: Moment, length: Duration) -> Self {
+        Self::ending(start + length, length)
+    }
+
+    /// A timeout of `length` that runs out at `at`.
+    #[inline]
+    pub fn ending(at: Moment, length: Duration) -> Self {
+        Self { at, nanos: nanos(length) }
+    }
+
+    /// How long it is.
+    pub fn length(self) -> Duration {
+        Duration::from_nanos(self.nanos)
+    }
+}
+
+/// The time that a call has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    /// When the response head is due. Never later than `end_by`.
+    pub head_by: Expiry,
+    /// When the last byte is due.
+    pub end_by: Option<Expiry>,
+}
+
+impl Budget {
+    /// One timeout for the head and the body.
+    #[inline]
+    pub fn whole(expiry: Expiry) -> Self {
+        Self { head_by: expiry, end_by: Some(expiry) }
+    }
+
+    /// The earlier of each time. Where they are equal, that of `self`.
+    #[inline]
+    #[must_use]
+    pub fn min(self, other: Self) -> Self {
+        let earlier = |own: Expiry, other: Expiry| if other.at < own.at { other } else { own };
+        let end_by = self.end_by.into_iter().chain(other.end_by).reduce(earlier);
+        Self { head_by: earlier(self.head_by, other.head_by), end_by }
+    }
+
+    /// Whether the body runs under the same deadline as the head, as that of a stream does not.
+    #[inline]
+    pub fn covers_body(&self) -> bool {
+        self.end_by == Some(self.head_by)
+    }
+}
+
 /// A timer whose time may move, and which takes no room until it is first needed.
 #[derive(Debug, Default)]
-pub struct Timer(Option<Pin<Box<Sleep>>>);
+pub struct Timer(Option<(Id, Pin<Box<Sleep>>)>);
 
 impl Timer {
     /// Whether there is a runtime for a timer to be set in.
     pub fn is_available() -> bool {
-        tokio::runtime::Handle::try_current().is_ok()
+        Handle::try_current().is_ok()
+    }
+
+    /// Whether the time that it was last given has come.
+    #[inline]
+    pub fn is_elapsed(&self) -> bool {
+        self.0.as_ref().is_some_and(|(_, sleep)| sleep.is_elapsed())
     }
 
     /// Ready once it is `at`.
     pub fn poll_until(&mut self, at: Moment, cx: &mut Context<'_>) -> Poll<()> {
         let at = at.into();
-        let sleep = self.0.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)));
+        // The runtime that it was set on may have stopped.
+        self.0.take_if(|(own, _)| Handle::try_current().is_ok_and(|now| now.id() != *own));
+        let set = || (Handle::current().id(), Box::pin(tokio::time::sleep_until(at)));
+        let (_, sleep) = self.0.get_or_insert_with(set);
         if sleep.deadline() != at {
             sleep.as_mut().reset(at);
         }

@@ -6,7 +6,8 @@ use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::Connection;
 use tower_deadline::DeadlineLayer;
 use tower_idempotent_retry::IdempotentRetryLayer;
-use tower_outbound_core::BoxError;
+use tower_outbound_core::kit::or_panic;
+use tower_outbound_core::{BoxError, InvalidSetting};
 use tower_pool_metrics::PoolMetrics;
 use tower_route_limit::RouteLimitLayer;
 use tower_service::Service;
@@ -29,6 +30,8 @@ use crate::{Client, OutboundLayer, connector};
 pub struct ClientBuilder {
     pub(crate) layers: OutboundLayer,
     hyper: legacy::Builder,
+    /// The first setting that was made and needs a transport of ours.
+    transport_setting: Option<&'static str>,
     #[cfg(feature = "rustls")]
     tls: Option<rustls::ClientConfig>,
 }
@@ -38,6 +41,7 @@ impl ClientBuilder {
         Self {
             layers: OutboundLayer::new(),
             hyper: transport::default_builder(),
+            transport_setting: None,
             #[cfg(feature = "rustls")]
             tls: None,
         }
@@ -83,6 +87,7 @@ impl ClientBuilder {
         configure: impl FnOnce(&mut legacy::Builder) -> &mut legacy::Builder,
     ) -> Self {
         configure(&mut self.hyper);
+        self.transport_setting.get_or_insert("hyper");
         self
     }
 
@@ -91,16 +96,13 @@ impl ClientBuilder {
     #[cfg(feature = "rustls")]
     pub fn tls_config(mut self, config: rustls::ClientConfig) -> Self {
         self.tls = Some(config);
+        self.transport_setting.get_or_insert("tls_config");
         self
     }
 
     /// Builds the client. With the `rustls` feature it speaks HTTPS too.
     pub fn build(self) -> Client {
-        #[cfg(feature = "rustls")]
-        let connector = connector::https(self.tls.clone());
-        #[cfg(not(feature = "rustls"))]
-        let connector = connector::tcp();
-        self.build_with_connector(connector)
+        self.build_with_connector(connector::tcp())
     }
 
     /// Builds the client over any hyper connector: a proxy, a Unix socket, other TLS.
@@ -114,14 +116,43 @@ impl ClientBuilder {
         C::Error: Into<BoxError>,
         C::Future: Send,
     {
+        #[cfg(feature = "rustls")]
+        if self.tls.is_some() || tower_outbound_connect::internal::is_plain::<C::Response>() {
+            let connector = connector::https(connector, self.tls.clone());
+            return self.finish(connector);
+        }
+        self.finish(connector)
+    }
+
+    fn finish<C>(self, connector: C) -> Client
+    where
+        C: Service<Uri> + Clone + Send + Sync + 'static,
+        C::Response: Read + Write + Connection + Unpin + Send + 'static,
+        C::Error: Into<BoxError>,
+        C::Future: Send,
+    {
         let Self { layers, hyper, .. } = self;
-        let idle_timeout = layers.limit.longest_idle_timeout();
-        let transport = Transport::new(hyper, idle_timeout, || layers.connector(connector.clone()));
+        let transport = Transport::new(hyper, Duration::from_secs(3600), || {
+            layers.connector(connector.clone())
+        });
         Client::from_parts(layers, transport)
     }
 
-    /// The four layers with these settings, for a service of your own.
+    /// The layers with these settings, for a service of your own.
+    ///
+    /// # Panics
+    ///
+    /// If a setting was made that only a [`Client`] can apply, such as [`hyper`](Self::hyper).
+    #[track_caller]
     pub fn into_layer(self) -> OutboundLayer {
-        self.layers
+        or_panic(self.try_into_layer())
+    }
+
+    /// [`into_layer`](Self::into_layer), with an error in place of the panic.
+    pub fn try_into_layer(self) -> Result<OutboundLayer, InvalidSetting> {
+        let problem =
+            "applies only to a `Client`, so make it on the transport that the layers wrap";
+        self.transport_setting
+            .map_or(Ok(self.layers), |name| Err(InvalidSetting::new(name, problem)))
     }
 }

@@ -64,7 +64,10 @@ impl Client {
         self.send(request)
     }
 
-    tower_outbound_core::always_ready!();
+    /// Does what `ServiceExt::ready` does, without needing the request's type to be named.
+    pub async fn ready(&mut self) -> Result<&mut Self, Error> {
+        Ok(self)
+    }
 
     /// The figures and findings of this client and its clones.
     pub fn metrics(&self) -> &PoolMetrics {

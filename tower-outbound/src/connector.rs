@@ -2,7 +2,7 @@
 
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::dns::GaiResolver;
-use tower_outbound_core::{TimedResolver, TimedTcp};
+use tower_outbound_connect::{TimedResolver, TimedTcp};
 
 type Tcp = TimedTcp<HttpConnector<TimedResolver<GaiResolver>>>;
 
@@ -14,12 +14,15 @@ pub(crate) fn tcp() -> Tcp {
 }
 
 #[cfg(feature = "rustls")]
-pub(crate) fn https(config: Option<rustls::ClientConfig>) -> hyper_rustls::HttpsConnector<Tcp> {
+pub(crate) fn https<C>(
+    tcp: C,
+    config: Option<rustls::ClientConfig>,
+) -> hyper_rustls::HttpsConnector<C> {
     let mut config = config.unwrap_or_else(platform_config);
     if config.alpn_protocols.is_empty() {
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     }
-    (tcp(), config).into()
+    (tcp, config).into()
 }
 
 #[cfg(feature = "rustls")]

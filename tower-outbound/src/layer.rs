@@ -3,7 +3,8 @@ use std::time::Duration;
 use tower_deadline::{DeadlineLayer, DeadlineService};
 use tower_idempotent_retry::{IdempotentRetry, IdempotentRetryLayer};
 use tower_layer::Layer;
-use tower_outbound_core::{Connector, HttpService};
+use tower_outbound_connect::Connector;
+use tower_outbound_core::HttpService;
 use tower_pool_metrics::{Measured, PoolMetrics};
 use tower_route_limit::{LimitHandle, RouteLimit, RouteLimitLayer};
 

@@ -18,7 +18,7 @@ pub use client::{Client, ResponseFuture};
 pub use layer::OutboundChannel;
 pub use layer::{Outbound, OutboundLayer};
 #[cfg(feature = "reqwest")]
-pub use reqwest::ReqwestClient;
+pub use reqwest::{BuildReqwestError, ReqwestBuilder, ReqwestClient};
 #[cfg(feature = "serde")]
 pub use settings::Settings;
 pub use tower_deadline as deadline;
@@ -28,4 +28,7 @@ pub use tower_idempotent_retry::{BodyFactory, Idempotency};
 pub use tower_pool_metrics as metrics;
 pub use tower_route_limit as limit;
 
-tower_outbound_core::reexport_shared_types!();
+#[doc(no_inline)]
+pub use shared::*;
+#[doc(inline)]
+pub use tower_outbound_connect::shared;

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use tower_outbound_core::internal::Brief;
+use tower_outbound_core::kit::Figure;
 use tower_outbound_core::{Phase, StopReason};
 
-use crate::registry::{Config, OTHER};
+use crate::export::OTHER;
+use crate::registry::Config;
 use crate::tally::ByLabel;
 use crate::view::View;
 use crate::{Finding, FindingKind};
@@ -121,7 +123,7 @@ fn budget_exhausted(view: &View) -> Verdict {
 }
 
 fn starvation(view: &View) -> Verdict {
-    if view.limits.lanes() != 1 || !queue_hurts(view) {
+    if view.figures.parts(Figure::LIMIT).count() != 1 || !queue_hurts(view) {
         return None;
     }
     let head = view.recent.head();

@@ -3,7 +3,9 @@
 
 mod diagnose;
 mod export;
+mod figures;
 mod finding;
+mod observer;
 mod pool_metrics;
 mod registry;
 mod route;
@@ -20,7 +22,10 @@ mod view;
 pub use export::histogram_buckets;
 pub use finding::{Finding, FindingKind};
 pub use pool_metrics::PoolMetrics;
-pub use service::{Measured, PoolMetricsLayer, ResponseFuture};
-pub use snapshot::{Percentiles, RouteSnapshot, Snapshot, SocketCount, Sockets};
+pub use service::{Measured, MetricsPolicy, PoolMetricsLayer, PoolMetricsService, ResponseFuture};
+pub use snapshot::{Percentiles, Replica, RouteSnapshot, Snapshot, SocketCount, Sockets};
 
-tower_outbound_core::reexport_shared_types!();
+#[doc(no_inline)]
+pub use shared::*;
+#[doc(inline)]
+pub use tower_outbound_connect::shared;

@@ -1,25 +1,27 @@
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Request;
-use tower_outbound_core::internal::{RouteBy, nonzero, or_panic};
-use tower_outbound_core::{ConnectorLayer, IntoRoute, RequestBody, Route};
+use tower_outbound_connect::ConnectorLayer;
+use tower_outbound_core::kit::{LayerState, RouteBy, nonzero, or_panic};
+use tower_outbound_core::{IntoRoute, InvalidSetting, RequestBody, Route};
 
 use crate::registry::{Config, Registry};
-use crate::{Finding, PoolMetricsLayer, Snapshot};
+use crate::{Finding, MetricsPolicy, PoolMetricsLayer, Snapshot};
 
 /// Collects the figures of one client, and hands out the layers that feed them.
 ///
-/// Clones share the figures. Each setting starts new ones, so take the layers last.
+/// Clones share the figures. Make all settings before taking a layer.
 ///
 /// # Panics
 ///
-/// A setting that cannot work, such as a window of zero, panics with a message that names it.
+/// A setting that cannot work, such as a window of zero, panics with a message that names it. So
+/// does one that comes after a layer was taken. The `try_` methods return the error.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct PoolMetrics {
     config: Config,
-    registry: Arc<OnceLock<Arc<Registry>>>,
+    registry: LayerState<Registry>,
 }
 
 impl PoolMetrics {
@@ -28,76 +30,106 @@ impl PoolMetrics {
         Self::default()
     }
 
-    fn change(mut self, change: impl FnOnce(&mut Config)) -> Self {
+    fn try_change(
+        mut self,
+        setting: &str,
+        change: impl FnOnce(&mut Config),
+    ) -> Result<Self, InvalidSetting> {
+        self.registry.reset(setting)?;
         change(&mut self.config);
-        Self { config: self.config, registry: Arc::default() }
+        Ok(self)
+    }
+
+    #[track_caller]
+    fn change(self, setting: &str, change: impl FnOnce(&mut Config)) -> Self {
+        or_panic(self.try_change(setting, change))
     }
 
     /// How far back percentiles, peak demand and findings look: between half of `window` and all
     /// of it. The default is 60 s.
     #[track_caller]
     pub fn window(self, window: Duration) -> Self {
-        let window = or_panic(nonzero("window", window));
-        self.change(|config| config.window = window)
+        or_panic(self.try_window(window))
+    }
+
+    /// [`window`](Self::window), with an error in place of the panic.
+    pub fn try_window(self, window: Duration) -> Result<Self, InvalidSetting> {
+        let window = nonzero("window", window)?;
+        self.try_change("window", |config| config.window = window)
     }
 
     /// How many routes have figures of their own. The rest are summed under `_OTHER`, as is a route
     /// that has been idle for a window when room is needed. The default is 1,000.
-    ///
-    /// A thread that has stopped making calls keeps up to 16 of its routes from making room.
+    #[track_caller]
     pub fn max_routes(self, routes: usize) -> Self {
-        self.change(|config| config.max_routes = routes)
+        self.change("max_routes", |config| config.max_routes = routes)
     }
 
     /// How many routes ever get exported labels of their own. The default is 100.
+    #[track_caller]
     pub fn max_labelled_routes(self, routes: usize) -> Self {
-        self.change(|config| config.max_labelled_routes = routes)
+        self.change("max_labelled_routes", |config| config.max_labelled_routes = routes)
     }
 
     /// From what wait for the response head [`diagnose`](Self::diagnose) calls an upstream slow.
     /// The default is 1 s.
     #[track_caller]
     pub fn slow_threshold(self, threshold: Duration) -> Self {
-        let threshold = or_panic(nonzero("slow_threshold", threshold));
-        self.change(|config| config.slow_threshold = threshold)
+        or_panic(self.try_slow_threshold(threshold))
+    }
+
+    /// [`slow_threshold`](Self::slow_threshold), with an error in place of the panic.
+    pub fn try_slow_threshold(self, threshold: Duration) -> Result<Self, InvalidSetting> {
+        let threshold = nonzero("slow_threshold", threshold)?;
+        self.try_change("slow_threshold", |config| config.slow_threshold = threshold)
     }
 
     /// Makes HTTP/1.1 on `route` a finding. It always is on a route that has spoken HTTP/2.
     #[track_caller]
     pub fn expect_http2(self, route: impl IntoRoute) -> Self {
-        let route = or_panic(route.into_route());
-        self.change(|config| config.expect_http2.push(route))
+        or_panic(self.try_expect_http2(route))
+    }
+
+    /// [`expect_http2`](Self::expect_http2), with an error in place of the panic.
+    pub fn try_expect_http2(self, route: impl IntoRoute) -> Result<Self, InvalidSetting> {
+        let route = route.into_route()?;
+        self.try_change("expect_http2", |config| config.expect_http2.push(route))
     }
 
     /// Takes each call's route from `function` in place of its URI. A socket counts for the route
     /// of the call that dialled it.
+    #[track_caller]
     pub fn route_by(
         self,
         function: impl Fn(&Request<RequestBody>) -> Route + Send + Sync + 'static,
     ) -> Self {
-        self.change(|config| config.route_by = RouteBy::new(function))
+        self.change("route_by", |config| config.route_by = RouteBy::new(function))
     }
 
     /// Exports through the `metrics` facade. Install the recorder before the first call, and give
     /// it the [`histogram_buckets`](crate::histogram_buckets).
     #[cfg(feature = "metrics")]
+    #[track_caller]
     pub fn export_metrics(self) -> Self {
-        self.change(|config| config.sinks.push(Arc::new(crate::export::Facade)))
+        self.change("export_metrics", |config| config.sinks.push(Arc::new(crate::export::Facade)))
     }
 
     /// Exports through an OpenTelemetry meter.
     #[cfg(feature = "opentelemetry")]
+    #[track_caller]
     pub fn export_opentelemetry(self, meter: &opentelemetry::metrics::Meter) -> Self {
-        self.change(|config| config.sinks.push(Arc::new(crate::export::Otel::new(meter))))
+        self.change("export_opentelemetry", |config| {
+            config.sinks.push(Arc::new(crate::export::Otel::new(meter)))
+        })
     }
 
     fn registry(&self) -> &Arc<Registry> {
-        self.registry.get_or_init(|| Arc::new(Registry::new(self.config.clone())))
+        self.registry.hand_out(|| Registry::new(self.config.clone()))
     }
 
     /// The layer for requests. It goes outermost.
     pub fn layer(&self) -> PoolMetricsLayer {
-        PoolMetricsLayer::new(self.registry().clone())
+        PoolMetricsLayer(Arc::new(MetricsPolicy(self.registry().clone())))
     }
 
     /// The layer for the connector. Without it there are no figures for sockets.

@@ -1,25 +1,21 @@
 //! The figures of all routes, within a bound.
 
-use std::sync::Arc;
+use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
-use std::{fmt, ptr};
 
-use foldhash::HashMap;
 use http::Request;
-use tower_outbound_core::internal::{
-    Admission, Call, CallObserver, Dial, DialHook, Found, Moment, Mutex, RouteBy, RouteTable, Sites,
-};
+use tower_outbound_connect::internal::{Admission, Dial, DialHook, ReplicaSource};
+use tower_outbound_core::internal::Mutex;
+use tower_outbound_core::kit::{Call, Moment, RouteBy, RouteTable};
 use tower_outbound_core::{RequestBody, Route};
 
-use crate::export::{Exporter, MethodLabel, Sink};
-use crate::route::RouteStats;
-use crate::span::CallSpan;
+use crate::export::{Exporter, OTHER, Sink};
+use crate::observer::Observer;
+use crate::route::{Overflow, RouteStats};
 use crate::view::View;
-
-/// The name under which routes beyond a cap are summed.
-pub(crate) const OTHER: &str = "_OTHER";
 
 /// A full table looks for idle routes to forget at most this often.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -52,19 +48,12 @@ impl Default for Config {
 pub(crate) struct Registry {
     config: Config,
     table: RouteTable<RouteStats>,
-    pub(crate) sites: Sites,
     overflow: Arc<Overflow>,
     exporter: Exporter,
     last_sweep: Mutex<Option<Moment>>,
+    /// Snapshots under way. While there is one, no route moves into `_OTHER` and is counted twice.
+    readers: AtomicUsize,
     has_connector: AtomicBool,
-}
-
-/// What a route needs in order to be forgotten without its counts being lost.
-pub(crate) struct Overflow {
-    pub(crate) other: Arc<RouteStats>,
-    pub(crate) routes: AtomicUsize,
-    /// Only then is forgetting a route worth the loss of its own counters.
-    pub(crate) needs_room: AtomicBool,
 }
 
 impl Registry {
@@ -79,7 +68,6 @@ impl Registry {
         ));
         Self {
             table: RouteTable::default(),
-            sites: Sites::default(),
             overflow: Arc::new(Overflow {
                 other,
                 routes: AtomicUsize::new(0),
@@ -87,6 +75,7 @@ impl Registry {
             }),
             exporter,
             last_sweep: Mutex::default(),
+            readers: AtomicUsize::new(0),
             has_connector: AtomicBool::new(false),
             config,
         }
@@ -96,28 +85,17 @@ impl Registry {
         self.has_connector.store(true, Relaxed);
     }
 
-    /// Follows the call of `request` until it ends.
-    pub(crate) fn observe(&self, request: &mut Request<RequestBody>) -> CallSpan {
-        let call = Call::of(request);
-        if self.has_connector.load(Relaxed) {
-            call.expect_sockets();
+    #[inline]
+    pub(crate) fn has_connector(&self) -> bool {
+        self.has_connector.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn stats_of(&self, call: &Call, request: &Request<RequestBody>) -> Arc<RouteStats> {
+        match self.config.route_by.custom(request) {
+            Some(route) => self.stats(&route),
+            None => self.stats(&call.route(request.uri())),
         }
-        let find = || self.stats(call.route());
-        let mut stats = match self.config.route_by.custom(request) {
-            None => Found::new(call.site().observer(&self.table, find), find),
-            Some(route) => Found::Own(self.stats(&route)),
-        };
-        if matches!(stats, Found::InSite(stats) if ptr::eq(stats, &*self.overflow.other))
-            && self.make_room(call.started().unwrap_or_else(Moment::now))
-        {
-            stats = Found::Own(find());
-        }
-        let method = MethodLabel::of(request.method());
-        let span = CallSpan::new(stats.route(), method.as_str());
-        stats.call_began();
-        let own = span.observer(stats, call.site());
-        Call::of_mut(request).observe(own, method.0);
-        span
     }
 
     fn stats(&self, route: &Route) -> Arc<RouteStats> {
@@ -144,47 +122,47 @@ impl Registry {
     /// Forgets idle routes, unless that was done lately. Says whether it did.
     fn make_room(&self, now: Moment) -> bool {
         let mut last_sweep = self.last_sweep.lock();
-        if last_sweep.is_some_and(|at| now < at + SWEEP_INTERVAL) {
+        if last_sweep.is_some_and(|at| now < at + SWEEP_INTERVAL) || self.readers.load(Relaxed) > 0
+        {
             return false;
         }
         *last_sweep = Some(now);
-        self.sites.sweep();
         self.overflow.needs_room.store(true, Relaxed);
         self.table.sweep();
         self.overflow.needs_room.store(false, Relaxed);
-        if self.overflow.routes.load(Relaxed) < self.config.max_routes {
-            // So that the routes in `_OTHER` ask again.
-            self.sites.clear();
-        }
         true
     }
 
     /// Every route that has seen traffic, by name, with `_OTHER` last.
     pub(crate) fn views(&self) -> Vec<View> {
-        // Held so that no route moves into `_OTHER` between the two readings.
-        let _no_sweep = self.last_sweep.lock();
-        let (now, sockets) = (Moment::now(), self.has_connector.load(Relaxed));
-        let mut calls = HashMap::<_, Vec<_>>::default();
-        for call in Call::listed() {
-            calls.entry(call.observer_address()).or_default().push(call);
-        }
-        let view = |stats: &Arc<RouteStats>| {
-            let calls = calls.get(&Some(stats.address())).map_or(&[][..], Vec::as_slice);
-            stats.view(calls, now, sockets)
-        };
+        let no_sweep = self.last_sweep.lock();
+        self.readers.fetch_add(1, Relaxed);
+        drop(no_sweep);
+        let (now, sockets) = (Moment::now(), self.has_connector());
+        let view = |stats: &Arc<RouteStats>| stats.view(now, sockets);
         let mut views: Vec<_> = self.table.states().iter().map(view).collect();
         views.sort_by(|a, b| a.route.as_str().cmp(b.route.as_str()));
         views.extend(Some(view(&self.overflow.other)).filter(View::has_seen_traffic));
+        self.readers.fetch_sub(1, Relaxed);
         views
     }
 }
 
 impl DialHook for Registry {
     fn admit(self: Arc<Self>, dial: &Arc<Dial>) -> Option<Admission> {
+        let origin = dial.origin().filter(|_| self.config.route_by.is_set());
         let of_call =
-            dial.call().filter(|_| self.config.route_by.is_set()).and_then(Call::observed_route);
+            origin.and_then(|it| Some(it.guard::<Observer>(|_| true)?.stats.route().clone()));
         dial.socket().observe(self.stats(of_call.as_ref().unwrap_or(dial.route())));
         None
+    }
+
+    fn resolved(&self, route: &Route, time: Duration, failed: bool) {
+        self.stats(route).count_lookup(time, failed);
+    }
+
+    fn found_replicas(&self, route: &Route, source: Weak<dyn ReplicaSource>) {
+        self.own_stats(route).into_iter().for_each(|stats| stats.show_replicas(source.clone()));
     }
 }
 

@@ -1,23 +1,36 @@
 //! The live figures of one route, fed by its calls and sockets.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tower_outbound_core::internal::{
-    Call, CallEvent, CallObserver, Ending, Moment, Mutex, MutexGuard, RouteState, SocketEvent,
-    SocketObserver,
-};
+use tower_outbound_connect::internal::{ReplicaSource, Socket, SocketEvent, SocketObserver};
+use tower_outbound_core::internal::{Mutex, MutexGuard};
+use tower_outbound_core::kit::{Call, Figure, Moment, Outcome, RouteState};
 use tower_outbound_core::{CallReport, Route};
 
 use crate::export::{MethodLabel, RouteSeries};
-use crate::registry::Overflow;
-use crate::span::CallSpan;
+use crate::figures::Figures;
 use crate::stripe::Stripe;
 use crate::striped::Striped;
 use crate::tally::{Tally, bump};
-use crate::view::{Limits, SocketGauges, View};
+use crate::view::{SocketGauges, View};
+
+/// What a route needs in order to be forgotten without its counts being lost.
+pub(crate) struct Overflow {
+    pub(crate) other: Arc<RouteStats>,
+    pub(crate) routes: AtomicUsize,
+    /// Only then is forgetting a route worth the loss of its own counters.
+    pub(crate) needs_room: AtomicBool,
+}
+
+/// Where a call in flight is listed.
+#[derive(Clone, Copy)]
+pub(crate) struct CallKey {
+    stripe: usize,
+    index: usize,
+}
 
 pub(crate) struct RouteStats {
     route: Route,
@@ -26,6 +39,7 @@ pub(crate) struct RouteStats {
     overflow: Option<Arc<Overflow>>,
     stripes: Striped<Stripe>,
     gauges: Box<Gauges>,
+    replicas: Mutex<Vec<Weak<dyn ReplicaSource>>>,
 }
 
 /// What must be exact at every moment, and so cannot be split by thread.
@@ -33,10 +47,10 @@ pub(crate) struct RouteStats {
 #[repr(align(64))]
 struct Gauges {
     live: AtomicU64,
-    waiting: AtomicU64,
+    waiting: AtomicI64,
     sockets: Mutex<SocketGauges>,
-    /// The limits as last exported.
-    exported: Mutex<Limits>,
+    /// The layers' figures as last exported.
+    exported: Mutex<Figures>,
 }
 
 impl RouteStats {
@@ -53,74 +67,106 @@ impl RouteStats {
             overflow,
             stripes: Striped::default(),
             gauges: Box::default(),
+            replicas: Mutex::default(),
         }
     }
 
     #[inline]
-    pub(crate) fn call_began(&self) {
+    pub(crate) fn route(&self) -> &Route {
+        &self.route
+    }
+
+    #[inline]
+    pub(crate) fn call_began(&self, call: &Call) -> CallKey {
         self.gauges.live.fetch_add(1, Relaxed);
         self.series.iter().for_each(|series| series.call_began());
+        let stripe = self.stripes.own_index();
+        CallKey { stripe, index: self.stripes.get(stripe).calls.insert(call.clone()) }
     }
 
-    /// `calls` are those in progress.
-    pub(crate) fn view(&self, calls: &[Call], now: Moment, sockets_known: bool) -> View {
-        let mut view = View::new(self.route.clone());
-        for mut stripe in self.stripes.each() {
-            stripe
-                .recent(now, self.half_window)
-                .into_iter()
-                .for_each(|tally| view.recent.add(tally));
-            stripe.add_counts_to(&mut view.counts);
-            view.limits.merge(&stripe.limits);
-        }
-        view.live = self.gauges.live.load(Relaxed);
-        view.waiting = self.gauges.waiting.load(Relaxed);
-        view.recent.peak_demand = view.recent.peak_demand.max(view.live);
-        view.sockets = sockets_known.then(|| *self.gauges.sockets.lock());
-        for call in calls {
-            view.look_at(call, now);
-            call.started()
-                .into_iter()
-                .for_each(|began| view.recent.arrive(began, now, self.half_window));
-        }
-        view
-    }
-
-    pub(crate) fn count_event(&self, event: CallEvent) {
-        match event {
-            CallEvent::Queued => _ = self.gauges.waiting.fetch_add(1, Relaxed),
-            CallEvent::Dequeued => _ = self.gauges.waiting.fetch_sub(1, Relaxed),
-            CallEvent::StaleConnection => self.count(|tally| tally.counts.stale += 1),
-            CallEvent::Retry { reason, .. } => {
-                self.count(|tally| bump(&mut tally.counts.retries, reason));
-            }
-        }
-        self.series.iter().for_each(|series| series.call_event(event));
-    }
-
+    /// Counts `call`, unless it is not the one listed under `key`. Says whether it did.
     #[inline]
-    pub(crate) fn count_finished(
+    pub(crate) fn call_ended(
         &self,
-        method: u8,
-        ending: Ending,
+        key: CallKey,
+        call: &Call,
+        method: MethodLabel,
+        outcome: &Outcome,
         report: &CallReport,
-        began: Moment,
-        now: Moment,
-    ) {
-        // Demand peaks just before some call ends, or else now, which `view` sees.
-        let demand = self.gauges.live.fetch_sub(1, Relaxed);
-        let mut stripe = self.stripes.own();
+    ) -> bool {
+        let (figures, now) = (call.figures(), outcome.now);
+        let began = now - report.total().unwrap_or_default();
+        let mut stripe = self.stripes.get(key.stripe);
+        if stripe.calls.get(key.index) != Some(call) {
+            return false;
+        }
+        stripe.forget(key.index);
+        let (mut is_limited, mut has_changed) = (false, false);
+        for figure in figures {
+            is_limited |= figure.name == Figure::LIMIT;
+            has_changed |= stripe.figures.note(figure, began) != 0.0;
+        }
         let tally = stripe.tally_at(now, self.half_window);
         tally.arrive(began, now, self.half_window);
-        tally.finish(ending, report, demand);
-        let limit_changed = stripe.limits.note(report, Some(began)) != 0;
+        // Demand peaks just before some call ends, or else now, which `view` sees.
+        tally.finish(outcome, report, is_limited, self.gauges.live.fetch_sub(1, Relaxed));
         drop(stripe);
         if let Some(series) = &self.series {
-            series.call_ended(MethodLabel(method), ending, report);
-            if limit_changed {
-                series.limit_changed(self.gauges.exported.lock().note(report, Some(began)));
+            series.call_ended(method, outcome, report, is_limited);
+            for figure in call.figures().filter(|_| has_changed) {
+                let change = self.gauges.exported.lock().note(figure, began);
+                series.figure_changed(figure.name, change);
             }
         }
+        true
+    }
+
+    pub(crate) fn waiting_changed(&self, by: i64) {
+        self.gauges.waiting.fetch_add(by, Relaxed);
+        self.series.iter().for_each(|series| series.waiting_changed(by));
+    }
+
+    pub(crate) fn count_stale(&self) {
+        self.count(|tally| tally.counts.stale += 1);
+    }
+
+    pub(crate) fn count_retry(&self, reason: &'static str) {
+        self.count(|tally| bump(&mut tally.counts.retries, reason));
+        self.series.iter().for_each(|series| series.retried(reason));
+    }
+
+    pub(crate) fn count_lookup(&self, time: Duration, failed: bool) {
+        self.count(|tally| tally.lookups.record(time));
+        self.series.iter().for_each(|series| series.looked_up(time, failed));
+    }
+
+    pub(crate) fn show_replicas(&self, source: Weak<dyn ReplicaSource>) {
+        let mut sources = self.replicas.lock();
+        sources.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&source));
+        sources.push(source);
+    }
+
+    pub(crate) fn view(&self, now: Moment, sockets_known: bool) -> View {
+        let (mut view, mut calls) = (View::new(self.route.clone()), Vec::new());
+        for mut stripe in self.stripes.each() {
+            stripe.recent(now, self.half_window).into_iter().for_each(|it| view.recent.add(it));
+            stripe.add_counts_to(&mut view.counts);
+            view.figures.merge(&stripe.figures);
+            calls.extend(stripe.calls.iter().map(|(_, call)| call.clone()));
+        }
+        view.live = self.gauges.live.load(Relaxed);
+        view.waiting = self.gauges.waiting.load(Relaxed).max(0) as u64;
+        view.recent.peak_demand = view.recent.peak_demand.max(view.live);
+        view.sockets = sockets_known.then(|| *self.gauges.sockets.lock());
+        calls.iter().for_each(|call| view.look_at(call, now, self.half_window));
+        let sources = self.replicas.lock().clone();
+        for (replicas, is_unreachable) in
+            sources.iter().filter_map(|it| Some(it.upgrade()?.replicas()))
+        {
+            view.replicas.extend(replicas);
+            view.is_unreachable |= is_unreachable;
+        }
+        view
     }
 
     fn count(&self, count: impl FnOnce(&mut Tally)) {
@@ -128,32 +174,13 @@ impl RouteStats {
     }
 }
 
-impl CallObserver for RouteStats {
-    fn route(&self) -> &Route {
-        &self.route
-    }
-
-    fn address(&self) -> usize {
-        std::ptr::from_ref(self).addr()
-    }
-
-    fn event(&self, event: CallEvent) {
-        self.count_event(event);
-        CallSpan::none().event(event);
-    }
-
-    fn finished(&self, note: u8, ending: Ending, report: &CallReport, began: Moment, now: Moment) {
-        self.count_finished(note, ending, report, began, now);
-        CallSpan::none().finish(ending, report);
-    }
-}
-
 impl SocketObserver for RouteStats {
-    fn event(&self, event: SocketEvent) {
+    fn event(&self, _: &Arc<Socket>, event: SocketEvent) {
         match event {
             SocketEvent::Moved { from, to } => self.gauges.sockets.lock().shift(from, to),
-            SocketEvent::Opened { dial, dns } => self.count(|tally| tally.dialled(Some(dial), dns)),
-            SocketEvent::DialFailed => self.count(|tally| tally.dialled(None, None)),
+            SocketEvent::Opened { dial } => self.count(|tally| tally.dialled(Some(dial))),
+            SocketEvent::Resolved { time, failed } => self.count_lookup(time, failed),
+            SocketEvent::DialFailed => self.count(|tally| tally.dialled(None)),
             SocketEvent::Closed { reason, .. } => {
                 self.count(|tally| bump(&mut tally.counts.closes, reason.as_str()));
             }
@@ -178,7 +205,8 @@ impl RouteState for RouteStats {
 impl Drop for RouteStats {
     fn drop(&mut self) {
         if let Some(series) = &self.series {
-            series.limit_changed(-(self.gauges.exported.lock().sum() as i64));
+            let exported = self.gauges.exported.lock().sums();
+            exported.into_iter().for_each(|(name, value)| series.figure_changed(name, -value));
         }
         if let Some(overflow) = &self.overflow {
             self.stripes

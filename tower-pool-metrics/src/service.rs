@@ -1,106 +1,77 @@
-use std::pin::Pin;
+//! The request layer.
+
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use http::{Request, Response};
-use pin_project_lite::pin_project;
+use http::Request;
 use tower_layer::Layer;
-use tower_outbound_core::internal::{Call, Forward, Leg, Next, Role};
-use tower_outbound_core::{BoxError, Error, HttpBody, HttpService, ResponseBody};
-use tower_service::Service;
+use tower_outbound_connect::ADAPTER;
+use tower_outbound_core::kit::{self, Action, Answer, Call, Policy, PolicyService};
+use tower_outbound_core::transport::Adapter;
+use tower_outbound_core::{HttpService, RequestBody};
 
+use crate::export::MethodLabel;
+use crate::observer::Observer;
 use crate::registry::Registry;
 use crate::server_timing::server_time;
 use crate::span::CallSpan;
 
+/// The service made by [`PoolMetricsLayer`].
+pub type PoolMetricsService<S> = PolicyService<MetricsPolicy, S>;
+
+/// Another name for [`PoolMetricsService`].
+pub type Measured<S> = PoolMetricsService<S>;
+
+/// The future of [`PoolMetricsService`].
+pub type ResponseFuture<F> = kit::ResponseFuture<MetricsPolicy, F>;
+
 /// The request layer of [`PoolMetrics`](crate::PoolMetrics).
 #[derive(Clone, Debug)]
-pub struct PoolMetricsLayer {
-    registry: Arc<Registry>,
-}
-
-impl PoolMetricsLayer {
-    pub(crate) fn new(registry: Arc<Registry>) -> Self {
-        Self { registry }
-    }
-}
+pub struct PoolMetricsLayer(pub(crate) Arc<MetricsPolicy>);
 
 impl<S: HttpService> Layer<S> for PoolMetricsLayer {
-    type Service = Measured<S>;
+    type Service = PoolMetricsService<S>;
 
-    fn layer(&self, inner: S) -> Measured<S> {
-        Measured {
-            inner: Next::new::<Measured<S>>(Role::Metrics, inner),
-            registry: self.registry.clone(),
+    fn layer(&self, inner: S) -> Self::Service {
+        PolicyService::new(self.0.clone(), inner)
+    }
+}
+
+/// What [`PoolMetricsService`] does with each call.
+#[derive(Debug)]
+pub struct MetricsPolicy(pub(crate) Arc<Registry>);
+
+impl Policy for MetricsPolicy {
+    type State = CallSpan;
+
+    #[inline]
+    fn before(
+        self: &Arc<Self>,
+        call: &Call,
+        request: &mut Request<RequestBody>,
+    ) -> Action<CallSpan> {
+        let (stats, method) = (self.0.stats_of(call, request), MethodLabel::of(request.method()));
+        let span = CallSpan::new(stats.route(), method.as_str());
+        call.hold(Arc::new(Observer::new(stats, call, method, span.clone())));
+        Action::go(span)
+    }
+
+    #[inline]
+    fn after(_: CallSpan, call: &Call, answer: &mut Answer) {
+        if let Some(time) = answer.as_ref().ok().and_then(|it| server_time(it.headers())) {
+            call.set_server_time(time);
         }
     }
-}
 
-/// The service made by [`PoolMetricsLayer`].
-///
-/// It is always ready, so that the wait for the inner service is part of the call and is timed.
-#[derive(Clone, Debug)]
-pub struct Measured<S> {
-    inner: Next<S>,
-    registry: Arc<Registry>,
-}
-
-impl<S> Measured<S> {
-    tower_outbound_core::always_ready!();
-}
-
-impl<S: HttpService, B: HttpBody> Service<Request<B>> for Measured<S> {
-    type Response = Response<ResponseBody>;
-    type Error = Error;
-    type Future = ResponseFuture<S::Future>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        Poll::Ready(Ok(()))
+    #[inline]
+    fn enter<'a>(span: &'a mut CallSpan, _: &Call) -> impl Sized + use<'a> {
+        span.enter()
     }
 
-    #[inline(always)]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let mut request = Call::carrier(request);
-        let leg = Leg::join(&mut request, Role::Metrics, &self.registry.sites);
-        let span = self.registry.observe(&mut request);
-        let entered = span.enter();
-        let forward = leg.forward(&mut self.inner, request);
-        drop(entered);
-        ResponseFuture { forward, span }
-    }
-}
-
-pin_project! {
-    /// The future of [`Measured`].
-    #[derive(Debug)]
-    #[must_use = "futures do nothing unless polled"]
-    pub struct ResponseFuture<F> {
-        #[pin]
-        forward: Forward<F>,
-        span: CallSpan,
-    }
-}
-
-impl<F, B, E> Future for ResponseFuture<F>
-where
-    F: Future<Output = Result<Response<B>, E>>,
-    B: HttpBody,
-    E: Into<BoxError> + 'static,
-{
-    type Output = Result<Response<ResponseBody>, Error>;
-
-    #[inline(always)]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        let entered = this.span.enter();
-        let mut polled = this.forward.as_mut().poll_answer(cx);
-        drop(entered);
-        if let Poll::Ready(answer) = &mut polled {
-            if let Some(time) = answer.as_ref().ok().and_then(|it| server_time(it.headers())) {
-                Call::of_answer(answer).set_server_time(time);
-            }
-            this.forward.conclude(answer);
-        }
-        polled
+    fn adapter(&self) -> Option<&'static Adapter> {
+        Some(if self.0.has_connector() {
+            &tower_outbound_connect::SOCKET_ADAPTER
+        } else {
+            &ADAPTER
+        })
     }
 }

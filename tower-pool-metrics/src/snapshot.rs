@@ -1,10 +1,12 @@
 //! The figures as users get them.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use tower_outbound_core::internal::SocketStatus;
-use tower_outbound_core::{IntoRoute, Phase, Protocol};
+use tower_outbound_connect::Protocol;
+use tower_outbound_connect::internal::{ReplicaFigures, SocketStatus};
+use tower_outbound_core::IntoRoute;
 
 use crate::tally::Latency;
 use crate::view::{SocketGauges, View};
@@ -32,12 +34,14 @@ pub struct RouteSnapshot {
     pub route: String,
     /// Calls that have begun, have not ended, and are not waiting.
     pub in_flight: u64,
-    /// Calls waiting for a slot or a socket. Needs the limit layer.
+    /// Calls waiting for a slot, a socket or their turn. Needs a layer that makes calls wait.
     pub waiting: Option<u64>,
     /// Responses that hold a slot or socket while nobody is reading them.
     pub unread: u64,
     /// The limit that the latest calls met, over all lanes. Needs the limit layer.
     pub limit: Option<u64>,
+    /// What each layer has noted of its own state, as the latest calls met it. `limit` is one.
+    pub figures: BTreeMap<&'static str, f64>,
     /// The most calls that were waiting or in flight at once.
     pub peak_demand: u64,
     /// Calls that have ended, in any way.
@@ -46,21 +50,45 @@ pub struct RouteSnapshot {
     pub cancelled: u64,
     /// Failed calls, by [`ErrorKind`](crate::ErrorKind).
     pub errors: BTreeMap<&'static str, u64>,
-    /// The errors that came from the limit. Needs the limit layer.
+    /// The errors with which a layer turned calls away. Needs such a layer.
     pub rejections: Option<BTreeMap<&'static str, u64>>,
-    /// The errors that were timeouts, by the [`Phase`] in which time ran out.
+    /// The errors that were timeouts, by the [`Phase`](crate::Phase) in which time ran out.
     pub expiries: BTreeMap<&'static str, u64>,
     /// Further attempts, by cause. Needs the retry layer.
     pub retries: Option<BTreeMap<&'static str, u64>>,
     /// Calls that failed and were not retried, by [`StopReason`](crate::StopReason). Needs the
     /// retry layer.
     pub refused_retries: Option<BTreeMap<&'static str, u64>>,
-    /// Calls known to have had a pooled connection. Needs hyper-util's client.
+    /// Calls known to have had a pooled connection. Needs our pool or hyper-util's client.
     pub reused: Option<u64>,
     /// Needs the connector layer.
     pub sockets: Option<Sockets>,
-    /// For `total`, for each [`Phase`] that calls were in, and for whole dials as `dial`.
+    /// Each address of the route. Needs our pool, with the connector layer.
+    pub replicas: Vec<Replica>,
+    /// Whether our pool fails calls at once, because no dial has succeeded for a while.
+    pub unreachable: bool,
+    /// For `total`, for each [`Phase`](crate::Phase) that calls were in, and for whole dials as `dial`.
     pub latency: BTreeMap<&'static str, Percentiles>,
+}
+
+/// One address of a route. Counts are of attempts, since the address was found.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Replica {
+    /// Where it is.
+    pub address: SocketAddr,
+    /// `healthy`, `ejected`, `trial`, `unreachable` or `leaving`.
+    pub state: &'static str,
+    /// Attempts that wait for its answer.
+    pub in_flight: u64,
+    /// Attempts that have ended.
+    pub calls: u64,
+    /// Those that it failed.
+    pub failures: u64,
+    /// Its recent time to the response head. Zero until it has answered.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "seconds"))]
+    pub latency: Duration,
 }
 
 /// The sockets of a route.
@@ -78,12 +106,14 @@ pub struct Sockets {
     pub http2: SocketCount,
     /// Handed to the user by an upgrade or a tunnel.
     pub upgraded: u64,
+    /// Outside the cap, since they take no more calls and carry only streams that hold no slot.
+    pub detached: u64,
     /// Dials that have ended, failed ones included.
     pub dials: u64,
     /// Dials that failed or hit their cap.
     pub dial_failures: u64,
     /// Closed sockets, by reason: `peer`, `pool`, `idle`, `max_age`, `evicted`, `abandoned`,
-    /// `silent` or `stale`.
+    /// `silent`, `stale` or `failing`.
     pub closes: BTreeMap<&'static str, u64>,
 }
 
@@ -140,7 +170,7 @@ impl RouteSnapshot {
     fn of(view: View) -> Self {
         let limit = view.limit();
         let View { route, counts, recent, live, waiting, sockets, unread_for, .. } = view;
-        let phases = Phase::ALL.iter().map(|&phase| (phase.as_str(), recent.phase(phase)));
+        let phases = recent.phases().map(|(phase, latency)| (phase.as_str(), latency));
         let latencies = phases.chain([("total", &recent.total), ("dial", &recent.dial_times)]);
         let (limited, retrying) =
             (limit.is_some() || waiting > 0, counts.retriable > 0 || !counts.retries.is_empty());
@@ -150,6 +180,9 @@ impl RouteSnapshot {
             waiting: limited.then_some(waiting),
             unread: unread_for.len() as u64,
             limit,
+            figures: view.figures.sums(),
+            replicas: view.replicas.into_iter().map(Replica::of).collect(),
+            unreachable: view.is_unreachable,
             peak_demand: recent.peak_demand,
             calls: counts.calls,
             cancelled: counts.cancelled,
@@ -165,6 +198,7 @@ impl RouteSnapshot {
                 http1: SocketCount::of(&gauges, &[Protocol::Http1]),
                 http2: SocketCount::of(&gauges, &[Protocol::Http2]),
                 upgraded: gauges.of_any_protocol(SocketStatus::Upgraded),
+                detached: gauges.of_any_protocol(SocketStatus::Detached),
                 dials: counts.dials,
                 dial_failures: counts.dial_failures,
                 closes: counts.closes,
@@ -173,6 +207,13 @@ impl RouteSnapshot {
                 .filter_map(|(name, latency)| Some((name, Percentiles::of(latency)?)))
                 .collect(),
         }
+    }
+}
+
+impl Replica {
+    fn of(figures: ReplicaFigures) -> Self {
+        let ReplicaFigures { address, state, in_flight, calls, failures, latency } = figures;
+        Self { address, state, in_flight, calls, failures, latency: latency.unwrap_or_default() }
     }
 }
 

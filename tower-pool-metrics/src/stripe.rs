@@ -3,14 +3,18 @@
 use std::mem;
 use std::time::Duration;
 
-use tower_outbound_core::internal::Moment;
+use slab::Slab;
+use tower_outbound_core::internal::remove_and_shrink;
+use tower_outbound_core::kit::{Call, Moment};
 
+use crate::figures::Figures;
 use crate::tally::{Counts, Tally};
-use crate::view::Limits;
 
 #[derive(Default)]
 pub(crate) struct Stripe {
-    pub(crate) limits: Limits,
+    /// The calls in flight that began on this thread.
+    pub(crate) calls: Slab<Call>,
+    pub(crate) figures: Figures,
     /// Each covers half a window. What leaves `previous` is added to `older`.
     current: Tally,
     previous: Tally,
@@ -19,6 +23,11 @@ pub(crate) struct Stripe {
 }
 
 impl Stripe {
+    #[inline]
+    pub(crate) fn forget(&mut self, index: usize) {
+        remove_and_shrink(&mut self.calls, index);
+    }
+
     /// Where to count what happens at `now`.
     #[inline]
     pub(crate) fn tally_at(&mut self, now: Moment, half_window: Duration) -> &mut Tally {

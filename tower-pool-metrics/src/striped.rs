@@ -13,12 +13,22 @@ const STRIPES: usize = 8;
 pub(crate) struct Striped<T>([OnceLock<Box<Padded<T>>>; STRIPES]);
 
 impl<T: Default> Striped<T> {
-    /// Locks the stripe of this thread.
+    /// The number of this thread's stripe.
     #[inline]
-    pub(crate) fn own(&self) -> MutexGuard<'_, T> {
+    pub(crate) fn own_index(&self) -> usize {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static INDEX: usize = THREADS.fetch_add(1, Relaxed));
-        self.0[INDEX.with(|index| *index) % STRIPES].get_or_init(Box::default).0.lock()
+        INDEX.with(|index| *index) % STRIPES
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> MutexGuard<'_, T> {
+        self.0[index].get_or_init(Box::default).0.lock()
+    }
+
+    /// Locks the stripe of this thread.
+    pub(crate) fn own(&self) -> MutexGuard<'_, T> {
+        self.get(self.own_index())
     }
 
     /// Locks each stripe that has been used, in turn.

@@ -6,8 +6,9 @@ use std::fmt;
 use comfy_table::{CellAlignment, Table, presets};
 use tower_outbound_core::Phase;
 use tower_outbound_core::internal::Brief;
+use tower_outbound_core::kit::Figure;
 
-use crate::{RouteSnapshot, Snapshot};
+use crate::{Replica, RouteSnapshot, Snapshot};
 
 const COLUMNS: [&str; 12] = [
     "route",
@@ -49,15 +50,25 @@ fn details(route: &RouteSnapshot, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let counts = |counts: Option<&BTreeMap<&str, u64>>| -> Vec<_> {
         counts.into_iter().flatten().map(|(label, count)| format!("{label} {count}")).collect()
     };
-    let names = ["total"].into_iter().chain(Phase::ALL.iter().map(|phase| phase.as_str()));
+    let phases = || Phase::ALL.iter().map(|phase| phase.as_str());
+    let is_wait = |name: &&str| !phases().chain(["total", "dial"]).any(|known| known == *name);
+    let waits = route.latency.keys().copied().filter(is_wait);
+    let names = ["total"].into_iter().chain(waits).chain(phases());
     let latency = names.filter_map(|name| Some((name, route.latency.get(name)?)));
     let latency = latency.map(|(name, it)| format!("{name} {}/{}", Brief(it.p50), Brief(it.p99)));
     let sockets = route.sockets.as_ref();
     let open = sockets.map(|it| {
-        [("HTTP/1.1", it.http1.open), ("HTTP/2", it.http2.open), ("upgraded", it.upgraded)]
+        [
+            ("HTTP/1.1", it.http1.open),
+            ("HTTP/2", it.http2.open),
+            ("upgraded", it.upgraded),
+            ("detached", it.detached),
+        ]
     });
     let open: BTreeMap<_, _> = open.into_iter().flatten().filter(|(_, count)| *count > 0).collect();
+    let figures = route.figures.iter().filter(|(name, _)| **name != Figure::LIMIT);
     let lines = [
+        ("figures", figures.map(|(name, value)| format!("{name} {value}")).collect()),
         ("p50/p99", latency.collect()),
         ("open", counts(Some(&open))),
         ("closed", counts(sockets.map(|sockets| &sockets.closes))),
@@ -69,6 +80,14 @@ fn details(route: &RouteSnapshot, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     write!(f, "\n {}", route.route)?;
     for (label, items) in lines.iter().filter(|(_, items)| !items.is_empty()) {
         write!(f, "\n   {label}: {}", items.join(", "))?;
+    }
+    for replica in route.replicas.iter().filter(|_| route.replicas.len() > 1) {
+        let Replica { address, state, calls, failures, latency, .. } = replica;
+        write!(
+            f,
+            "\n   {address}: {state}, {calls} calls, {failures} failed, {}",
+            Brief(*latency)
+        )?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 use http::Version;
-use tower_outbound_core::internal::{Ending, Moment};
+use tower_outbound_core::kit::{Ending, Moment, Outcome};
 use tower_outbound_core::{CallReport, ErrorKind, Phase, StopReason};
 
 pub(crate) type ByLabel = BTreeMap<&'static str, u64>;
@@ -122,6 +122,8 @@ pub(crate) struct Tally {
     pub(crate) counts: Counts,
     pub(crate) total: Latency,
     phases: [Latency; Phase::ALL.len()],
+    /// For each [`Phase::Wait`].
+    waits: BTreeMap<Phase, Latency>,
     /// Of dials, whether or not a call waited for them.
     pub(crate) lookups: Latency,
     pub(crate) dial_times: Latency,
@@ -133,7 +135,22 @@ pub(crate) struct Tally {
 
 impl Tally {
     pub(crate) fn phase(&self, phase: Phase) -> &Latency {
-        &self.phases[phase as usize]
+        static EMPTY: Latency = Latency { histogram: None, zeros: 0 };
+        phase
+            .index()
+            .map_or_else(|| self.waits.get(&phase).unwrap_or(&EMPTY), |it| &self.phases[it])
+    }
+
+    #[inline]
+    fn phase_mut(&mut self, phase: Phase) -> &mut Latency {
+        match phase.index() {
+            Some(index) => &mut self.phases[index],
+            None => self.waits.entry(phase).or_default(),
+        }
+    }
+
+    pub(crate) fn phases(&self) -> impl Iterator<Item = (Phase, &Latency)> {
+        Phase::ALL.iter().chain(self.waits.keys()).map(|phase| (*phase, self.phase(*phase)))
     }
 
     /// The wait for the head, whether or not the transport shows its connections.
@@ -154,7 +171,13 @@ impl Tally {
     }
 
     #[inline]
-    pub(crate) fn finish(&mut self, ending: Ending, report: &CallReport, demand: u64) {
+    pub(crate) fn finish(
+        &mut self,
+        outcome: &Outcome,
+        report: &CallReport,
+        is_limited: bool,
+        demand: u64,
+    ) {
         self.peak_demand = self.peak_demand.max(demand);
         let counts = &mut self.counts;
         counts.calls += 1;
@@ -167,28 +190,30 @@ impl Tally {
         if let Some(stop) = report.stop_reason().filter(|stop| *stop != StopReason::Final) {
             bump(&mut counts.refused_retries, stop.as_str());
         }
-        match ending {
+        match outcome.ending {
             Ending::Answered => {}
             Ending::Cancelled => counts.cancelled += 1,
             Ending::Failed(kind) => counts.fail(kind, report),
         }
         report.total().into_iter().for_each(|total| self.total.record(total));
         report.server_time().into_iter().for_each(|time| self.server.record(time));
-        report.phases().for_each(|(phase, time)| self.phases[phase as usize].record(time));
+        report.phases().for_each(|(phase, time)| self.phase_mut(phase).record(time));
+        if is_limited && report.spent(Phase::Queue).is_none() {
+            self.phase_mut(Phase::Queue).record(Duration::ZERO);
+        }
     }
 
     /// Counts a dial, which failed if it has no `time`.
-    pub(crate) fn dialled(&mut self, time: Option<Duration>, lookup: Option<Duration>) {
+    pub(crate) fn dialled(&mut self, time: Option<Duration>) {
         self.counts.dials += 1;
         self.counts.dial_failures += u64::from(time.is_none());
         time.into_iter().for_each(|time| self.dial_times.record(time));
-        lookup.into_iter().for_each(|time| self.lookups.record(time));
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
         self.counts.add(&other.counts);
         self.total.add(&other.total);
-        self.phases.iter_mut().zip(&other.phases).for_each(|(own, other)| own.add(other));
+        other.phases().for_each(|(phase, other)| self.phase_mut(phase).add(other));
         self.lookups.add(&other.lookups);
         self.dial_times.add(&other.dial_times);
         self.server.add(&other.server);

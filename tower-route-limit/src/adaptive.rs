@@ -6,9 +6,8 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
 use tower_outbound_core::InvalidSetting;
-use tower_outbound_core::internal::{Ending, ExchangeEnd, Moment, nonzero, or_panic};
+use tower_outbound_core::kit::{Ending, Health, Moment, Outcome, nonzero, or_panic};
 
 /// How far latency may rise over the baseline before the limit falls.
 const TOLERANCE: f64 = 1.15;
@@ -44,7 +43,7 @@ impl Adaptive {
         or_panic(Self::try_new(min, max))
     }
 
-    #[doc(hidden)]
+    /// [`new`](Self::new), with an error in place of the panic.
     pub fn try_new(min: usize, max: usize) -> Result<Self, InvalidSetting> {
         if max < nonzero("adaptive.min", min)? {
             return Err(InvalidSetting::new("adaptive.max", "must be at least `min`"));
@@ -125,10 +124,10 @@ impl Controller {
     }
 
     /// Takes in one exchange, timed from when it left our queue. Returns the limit at a window's end.
-    pub(crate) fn record(&mut self, end: &ExchangeEnd, in_flight: usize) -> Option<usize> {
-        let now = end.now.filter(|now| Some(*now) >= self.settles_at)?;
-        let (latency, dropped) = match (end.status, end.to_head()) {
-            (Some(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE), _) => {
+    pub(crate) fn record(&mut self, end: &Outcome, in_flight: usize) -> Option<usize> {
+        let now = Some(end.now).filter(|now| Some(*now) >= self.settles_at)?;
+        let (latency, dropped) = match (end.health(), end.to_head()) {
+            (Health::Throttled | Health::Unavailable, _) if end.ending == Ending::Answered => {
                 (None, true)
             }
             (_, Some(to_head)) => (Some(to_head.as_secs_f64()), false),

@@ -1,8 +1,9 @@
 use std::time::Duration;
 
-use tower_outbound_core::internal::{PerRoute, RouteBy};
+use tower_outbound_core::kit::{PerRoute, RouteBy};
 
-use crate::{Adaptive, Lane};
+use crate::adaptive::Adaptive;
+use crate::lane::Lane;
 
 /// Who gets a slot that comes free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,12 +16,27 @@ pub enum Fairness {
     Unfair,
 }
 
+/// How full a route is, over all its lanes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The current limit.
+    pub limit: usize,
+    /// Calls that hold a slot.
+    pub in_use: usize,
+    /// Calls that wait for one.
+    pub waiting: usize,
+    /// Dialling, active and idle sockets under the cap.
+    pub sockets: usize,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) routes: PerRoute<RouteConfig>,
     pub(crate) route_by: RouteBy,
     pub(crate) total_calls: Option<usize>,
     pub(crate) total_sockets: Option<usize>,
+    pub(crate) total_idle_sockets: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -40,22 +56,19 @@ pub(crate) struct QueueConfig {
     pub(crate) release_at_head: bool,
     pub(crate) read_ahead: u32,
     pub(crate) adaptive: Option<Adaptive>,
-    pub(crate) idle_timeout: Duration,
+    pub(crate) idle_timeout: Option<Duration>,
     pub(crate) max_age: Option<Duration>,
 }
 
 impl Config {
-    pub(crate) fn new(route: RouteConfig) -> Self {
+    pub(crate) fn new(routes: PerRoute<RouteConfig>) -> Self {
         Self {
-            routes: PerRoute::new(route),
+            routes,
             route_by: RouteBy::default(),
             total_calls: None,
             total_sockets: None,
+            total_idle_sockets: None,
         }
-    }
-
-    pub(crate) fn all_routes(&self) -> impl Iterator<Item = &RouteConfig> {
-        self.routes.overrides.values().chain([&self.routes.default])
     }
 }
 
@@ -70,14 +83,22 @@ impl RouteConfig {
             release_at_head: false,
             read_ahead: 64 * 1024,
             adaptive: None,
-            idle_timeout: Duration::from_secs(50),
+            idle_timeout: None,
             max_age: None,
         };
         Self { queue, lanes: Vec::new() }
     }
 
-    /// Lane 0 is the route's own; the named ones count from 1.
-    pub(crate) fn lane(&self, number: usize) -> Option<&Lane> {
-        self.lanes.get(number.checked_sub(1)?)
+    /// The name and settings of each lane. The first is the route's own, and has no name.
+    pub(crate) fn queues(&self) -> impl Iterator<Item = (Option<&Lane>, QueueConfig)> {
+        let of_lane = |lane: &Lane| QueueConfig {
+            limit: lane.limit,
+            max_queue: lane.max_queue.unwrap_or(self.queue.max_queue),
+            queue_timeout: lane.queue_timeout.or(self.queue.queue_timeout),
+            adaptive: None,
+            ..self.queue
+        };
+        let lanes = self.lanes.iter().map(move |lane| (Some(lane), of_lane(lane)));
+        [(None, self.queue)].into_iter().chain(lanes)
     }
 }

@@ -1,8 +1,9 @@
 use std::sync::Arc;
 
-use tower_outbound_core::internal::nonzero;
+use tower_outbound_core::kit::nonzero;
 use tower_outbound_core::{IntoRoute, InvalidSetting};
 
+use crate::config::Usage;
 use crate::routes::Routes;
 
 /// Reads and changes the limits of a [`RouteLimitLayer`](crate::RouteLimitLayer) at run time.
@@ -12,20 +13,6 @@ use crate::routes::Routes;
 #[derive(Clone, Debug)]
 pub struct LimitHandle {
     routes: Arc<Routes>,
-}
-
-/// How full a route is, over all its lanes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Usage {
-    /// The current limit.
-    pub limit: usize,
-    /// Calls that hold a slot.
-    pub in_use: usize,
-    /// Calls that wait for one.
-    pub waiting: usize,
-    /// Dialling, active and idle sockets under the cap.
-    pub sockets: usize,
 }
 
 impl LimitHandle {
@@ -65,7 +52,11 @@ impl LimitHandle {
         let unset = || {
             InvalidSetting::new("total_calls", "can change only if the layer was built with one")
         };
-        self.routes.shared_gate().ok_or_else(unset)?.set_total(nonzero("total_calls", limit)?);
+        self.routes
+            .shared_gate
+            .as_ref()
+            .ok_or_else(unset)?
+            .set_total(nonzero("total_calls", limit)?);
         Ok(())
     }
 

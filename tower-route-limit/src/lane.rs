@@ -3,17 +3,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Request;
-use tower_outbound_core::RequestBody;
-use tower_outbound_core::internal::{nonzero, or_panic};
-
-use crate::config::QueueConfig;
+use tower_outbound_core::kit::{nonzero, or_panic};
+use tower_outbound_core::{InvalidSetting, RequestBody};
 
 type Matcher = dyn Fn(&Request<RequestBody>) -> bool + Send + Sync;
 
-/// Some of a route's calls, with a limit, a queue and sockets of their own.
+/// Some of a route's calls, with a limit and a queue of their own.
 ///
 /// Put slow endpoints in a lane, and they cannot take the slots of the fast ones. A lane's limit
-/// is in addition to the route's. Settings that it does not have come from the route.
+/// is in addition to the route's, for calls and for sockets. Settings that it does not have come from the route.
 ///
 /// ```
 /// use tower_route_limit::{Lane, RouteLimitLayer};
@@ -24,9 +22,9 @@ type Matcher = dyn Fn(&Request<RequestBody>) -> bool + Send + Sync;
 #[must_use]
 pub struct Lane {
     pub(crate) name: Arc<str>,
-    limit: usize,
-    max_queue: Option<usize>,
-    queue_timeout: Option<Duration>,
+    pub(crate) limit: usize,
+    pub(crate) max_queue: Option<usize>,
+    pub(crate) queue_timeout: Option<Duration>,
     matcher: Arc<Matcher>,
 }
 
@@ -42,9 +40,17 @@ impl Lane {
         limit: usize,
         matches: impl Fn(&Request<RequestBody>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        let limit = or_panic(nonzero("lane limit", limit));
-        let name = name.escape_debug().to_string().into();
-        Self { name, limit, max_queue: None, queue_timeout: None, matcher: Arc::new(matches) }
+        or_panic(Self::try_new(name, limit, matches))
+    }
+
+    /// [`new`](Self::new), with an error in place of the panic.
+    pub fn try_new(
+        name: &str,
+        limit: usize,
+        matches: impl Fn(&Request<RequestBody>) -> bool + Send + Sync + 'static,
+    ) -> Result<Self, InvalidSetting> {
+        let (name, limit) = (name.escape_debug().to_string().into(), nonzero("lane limit", limit)?);
+        Ok(Self { name, limit, max_queue: None, queue_timeout: None, matcher: Arc::new(matches) })
     }
 
     /// A lane for the requests whose path starts with `prefix`.
@@ -54,8 +60,13 @@ impl Lane {
     /// If `limit` is zero.
     #[track_caller]
     pub fn path_prefix(name: &str, limit: usize, prefix: &str) -> Self {
+        or_panic(Self::try_path_prefix(name, limit, prefix))
+    }
+
+    /// [`path_prefix`](Self::path_prefix), with an error in place of the panic.
+    pub fn try_path_prefix(name: &str, limit: usize, prefix: &str) -> Result<Self, InvalidSetting> {
         let prefix = format!("/{}", prefix.trim_start_matches('/'));
-        Self::new(name, limit, move |request| request.uri().path().starts_with(&prefix))
+        Self::try_new(name, limit, move |request| request.uri().path().starts_with(&prefix))
     }
 
     /// How many calls may wait in this lane.
@@ -70,23 +81,17 @@ impl Lane {
     ///
     /// If `timeout` is zero.
     #[track_caller]
-    pub fn queue_timeout(mut self, timeout: Duration) -> Self {
-        self.queue_timeout = Some(or_panic(nonzero("lane queue_timeout", timeout)));
-        self
+    pub fn queue_timeout(self, timeout: Duration) -> Self {
+        or_panic(self.try_queue_timeout(timeout))
+    }
+
+    /// [`queue_timeout`](Self::queue_timeout), with an error in place of the panic.
+    pub fn try_queue_timeout(self, timeout: Duration) -> Result<Self, InvalidSetting> {
+        Ok(Self { queue_timeout: Some(nonzero("lane queue_timeout", timeout)?), ..self })
     }
 
     pub(crate) fn matches(&self, request: &Request<RequestBody>) -> bool {
         (self.matcher)(request)
-    }
-
-    pub(crate) fn apply(&self, route: QueueConfig) -> QueueConfig {
-        QueueConfig {
-            limit: self.limit,
-            max_queue: self.max_queue.unwrap_or(route.max_queue),
-            queue_timeout: self.queue_timeout.or(route.queue_timeout),
-            adaptive: None,
-            ..route
-        }
     }
 }
 

@@ -7,18 +7,22 @@ mod gate;
 mod handle;
 mod lane;
 mod layer;
-mod queue;
+mod policy;
+mod read_ahead;
+mod route;
 mod routes;
-mod service;
 mod shed;
+mod slot;
 mod sockets;
-mod waiter;
 
 pub use adaptive::Adaptive;
-pub use config::Fairness;
-pub use handle::{LimitHandle, Usage};
+pub use config::{Fairness, Usage};
+pub use handle::LimitHandle;
 pub use lane::Lane;
 pub use layer::RouteLimitLayer;
-pub use service::{ResponseFuture, RouteLimit};
+pub use policy::{ResponseFuture, RouteLimit};
 
-tower_outbound_core::reexport_shared_types!();
+#[doc(no_inline)]
+pub use shared::*;
+#[doc(inline)]
+pub use tower_outbound_connect::shared;

@@ -3,29 +3,28 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use http::Request;
-use tower_outbound_core::internal::{Call, Found, Mutex, RouteTable, Sites};
-use tower_outbound_core::{RequestBody, Route};
+use tower_outbound_connect::internal::{Admission, Dial, DialHook};
+use tower_outbound_core::Route;
+use tower_outbound_core::internal::Mutex;
+use tower_outbound_core::kit::RouteTable;
 
-use crate::Usage;
-use crate::config::{Config, QueueConfig};
+use crate::config::{Config, QueueConfig, Usage};
 use crate::gate::Gate;
-use crate::queue::{Denial, Queue};
-use crate::sockets::Ledger;
+use crate::lane::Lane;
+use crate::route::{Common, Queue, RouteLimits};
+use crate::sockets::SocketLimiter;
 
-pub(crate) struct Routes {
-    config: Config,
-    /// One table for each lane number.
-    tables: Vec<RouteTable<Queue>>,
-    pub(crate) sites: Sites,
+/// The policy of [`RouteLimit`](crate::RouteLimit).
+pub struct Routes {
+    pub(crate) config: Config,
+    pub(crate) common: Arc<Common>,
+    table: RouteTable<RouteLimits>,
     /// With a total, all routes wait behind one lock. Without, each has its own.
-    shared_gate: Option<Arc<Gate>>,
+    pub(crate) shared_gate: Option<Arc<Gate>>,
     changed: Mutex<ChangedLimits>,
-    has_connector: AtomicBool,
-    pub(crate) ledger: Arc<Ledger>,
+    sockets: Arc<SocketLimiter>,
 }
 
 /// Limits set through a handle. They outlast the eviction of an idle route.
@@ -38,132 +37,85 @@ pub(crate) struct ChangedLimits {
 
 impl Routes {
     pub(crate) fn new(config: Config) -> Self {
-        let lanes = config.all_routes().map(|route| route.lanes.len()).max().unwrap_or(0);
+        let common = Arc::<Common>::default();
         Self {
-            tables: (0..=lanes).map(|_| RouteTable::default()).collect(),
-            sites: Sites::default(),
-            shared_gate: config.total_calls.map(|total| Gate::new(Some(total))),
+            table: RouteTable::default(),
+            shared_gate: config.total_calls.map(|it| Gate::new(Some(it), common.alarms.clone())),
             changed: Mutex::default(),
-            has_connector: AtomicBool::new(false),
-            ledger: Arc::new(Ledger::new(
-                config.total_sockets,
-                lanes > 0 || config.route_by.is_set(),
-            )),
+            sockets: Arc::new(SocketLimiter::new(&config, common.clone())),
+            common,
             config,
         }
     }
 
-    pub(crate) fn expect_sockets(&self) {
-        self.has_connector.store(true, Relaxed);
-    }
-
-    pub(crate) fn shared_gate(&self) -> Option<&Arc<Gate>> {
-        self.shared_gate.as_ref()
-    }
-
-    /// Gives the call of `request` a slot, unless it is denied one for now or for good. Also says
-    /// whether the slot is released at the head.
-    pub(crate) fn admit(&self, request: &mut Request<RequestBody>) -> (Option<Denial>, bool) {
-        let queue = self.queue_for(Call::of(request), request);
-        let (release_at_head, limit) = (queue.config.release_at_head, queue.walk_in());
-        let (own, call) = (queue.into_own(), Call::of_mut(request));
-        let Some(limit) = limit else {
-            call.list_if_asked();
-            return (self.queue_of(call, &own).enter_gate(call, own.clone()), release_at_head);
-        };
-        call.hold_slot(own.map(|queue| queue as _), limit);
-        (None, release_at_head)
-    }
-
-    /// The queue of a call that has been found one: `own`, or else that in its site.
-    pub(crate) fn queue_of<'a>(&self, call: &'a Call, own: &'a Option<Arc<Queue>>) -> &'a Queue {
-        let in_site = || call.site().slot_owner(&self.tables[0], || self.queue(call.route(), 0));
-        own.as_deref().or_else(in_site).expect("found before")
-    }
-
-    /// The queue that `request` belongs in.
     #[inline]
-    fn queue_for<'a>(&self, call: &'a Call, request: &Request<RequestBody>) -> Found<'a, Queue> {
-        if self.has_connector.load(Relaxed) {
-            call.expect_sockets();
-        }
-        let custom = self.config.route_by.custom(request);
-        let route = custom.as_ref().unwrap_or(call.route());
-        let lanes =
-            if self.tables.len() > 1 { &self.config.routes.get(route).lanes[..] } else { &[] };
-        let lane = lanes.iter().position(|lane| lane.matches(request));
-        let lane = lane.map_or(0, |index| index + 1);
-        let find = || self.queue(route, lane);
-        let is_origin = custom.is_none() && lane == 0;
-        let in_site = is_origin.then(|| call.site().slot_owner(&self.tables[0], find));
-        Found::new(in_site.flatten(), find)
+    pub(crate) fn get(&self, route: &Route) -> Arc<RouteLimits> {
+        self.table.get_or_insert(route, || {
+            let gate = || {
+                self.shared_gate
+                    .clone()
+                    .unwrap_or_else(|| Gate::new(None, self.common.alarms.clone()))
+            };
+            let queues = self.queues_of(route).into_iter();
+            let queues = queues.map(|(lane, config)| Queue::new(lane, config, gate())).collect();
+            RouteLimits::new(route.clone(), queues, self.common.clone())
+        })
     }
 
-    #[inline]
-    pub(crate) fn queue(&self, route: &Route, lane: usize) -> Arc<Queue> {
-        self.tables[lane].get_or_insert(route, || self.new_queue(route, lane))
-    }
-
-    #[cold]
-    fn new_queue(&self, route: &Route, lane: usize) -> Queue {
-        let gate = self.shared_gate.clone().unwrap_or_else(|| Gate::new(None));
-        let name = self.config.routes.get(route).lane(lane).map(|lane| lane.name.clone());
-        Queue::new(
-            route.clone(),
-            (lane as u8, name),
-            self.config_of(route, lane),
-            gate,
-            &self.ledger,
-        )
-    }
-
-    fn config_of(&self, route: &Route, lane: usize) -> QueueConfig {
+    fn queues_of(&self, route: &Route) -> Vec<(Option<Lane>, QueueConfig)> {
         let (settings, changed) = (self.config.routes.get(route), self.changed.lock());
-        let (config, limit) = match settings.lane(lane) {
-            Some(lane) => (lane.apply(settings.queue), changed.lanes.get(&lane.name).copied()),
-            None => {
-                let default =
-                    changed.default.filter(|_| !self.config.routes.overrides.contains_key(route));
-                (settings.queue, changed.routes.get(route).copied().or(default))
-            }
+        let key = self.config.routes.key_of(route);
+        let own_limit = (changed.routes.get(route).or_else(|| changed.routes.get(key?)).copied())
+            .or(changed.default.filter(|_| key.is_none()));
+        let with_changes = |(lane, config): (Option<&Lane>, QueueConfig)| {
+            let limit = lane.map_or(own_limit, |lane| changed.lanes.get(&lane.name).copied());
+            (lane.cloned(), QueueConfig { limit: limit.unwrap_or(config.limit), ..config })
         };
-        QueueConfig { limit: limit.unwrap_or(config.limit), ..config }
+        settings.queues().map(with_changes).collect()
     }
 
     pub(crate) fn change_limits(&self, change: impl FnOnce(&mut ChangedLimits)) {
         change(&mut self.changed.lock());
-        for (lane, table) in self.tables.iter().enumerate() {
-            for queue in table.states() {
-                queue.reconfigure(|| self.config_of(&queue.route, lane).limit);
-                self.ledger.follow_limit(&queue);
+        for route in self.table.states() {
+            for (lane, queue) in route.queues.iter().enumerate() {
+                // Read under the gate's lock, so that of two changes the later one holds.
+                queue.gate.set_limit(queue.line, || self.queues_of(&route.route)[lane].1.limit);
             }
+            self.sockets.follow_limit(&route);
         }
     }
 
     pub(crate) fn lane_named(&self, name: &str) -> Option<Arc<str>> {
-        let routes = self.config.all_routes();
-        routes
-            .flat_map(|route| &route.lanes)
-            .map(|lane| &lane.name)
-            .find(|n| ***n == *name)
-            .cloned()
+        let lanes = self.config.routes.all().flat_map(|route| route.lanes);
+        lanes.map(|lane| lane.name).find(|other| **other == *name)
     }
 
     pub(crate) fn usage(&self, route: &Route) -> Usage {
-        let mut total = Usage::default();
-        for lane in 0..=self.config.routes.get(route).lanes.len() {
-            let idle = || Usage { limit: self.config_of(route, lane).limit, ..Usage::default() };
-            let usage = self.tables[lane].get(route).map_or_else(idle, |queue| queue.usage());
-            total.limit = total.limit.saturating_add(usage.limit);
+        let Some(route) = self.table.get(route) else {
+            let limits = self.queues_of(route).into_iter().map(|(_, config)| config.limit);
+            return Usage { limit: limits.fold(0, usize::saturating_add), ..Usage::default() };
+        };
+        let mut total = Usage {
+            limit: route.socket_cap(),
+            sockets: route.sockets.load(Relaxed),
+            ..Usage::default()
+        };
+        for usage in route.queues.iter().map(Queue::usage) {
             total.in_use += usage.in_use;
             total.waiting += usage.waiting;
-            total.sockets += usage.sockets;
         }
         total
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.tables.iter().map(RouteTable::count).sum()
+        self.table.count()
+    }
+}
+
+impl DialHook for Routes {
+    fn admit(self: Arc<Self>, dial: &Arc<Dial>) -> Option<Admission> {
+        let of_call = dial.origin().and_then(|call| self.sockets.route_of(call));
+        Some(self.sockets.admit(dial.clone(), of_call.unwrap_or_else(|| self.get(dial.route()))))
     }
 }
 

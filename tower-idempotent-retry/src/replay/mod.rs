@@ -7,14 +7,14 @@ mod tape;
 use std::fmt;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::Request;
-use http_body::Body;
 use tower_outbound_core::{HttpBody, RequestBody};
 
 use head::Head;
 use recording::Recording;
 
-/// A request extension that makes the body of each later attempt, for uploads larger than the
+/// A request extension that makes the body of each later attempt, for streams larger than the
 /// replay buffer. Nothing is recorded then.
 ///
 /// ```
@@ -50,7 +50,7 @@ pub(crate) struct Replay {
 }
 
 enum Source {
-    Empty,
+    InMemory(Bytes),
     Recorded(Recording),
     Factory(BodyFactory),
 }
@@ -60,16 +60,15 @@ impl Replay {
     #[inline]
     pub(crate) fn of(request: &mut Request<RequestBody>, cap: usize) -> Option<Self> {
         let head = Head::of(request)?;
-        let mut body = Source::Empty;
-        if let Some(factory) = request.extensions().get::<BodyFactory>() {
-            body = Source::Factory(factory.clone());
-        } else if !request.body().is_end_stream() {
-            request.body_mut().map_content(|content| {
-                let (recording, reader) = Recording::start(content, cap);
-                body = Source::Recorded(recording);
-                reader
-            });
-        }
+        let body = if let Some(factory) = request.extensions().get::<BodyFactory>() {
+            Source::Factory(factory.clone())
+        } else if let Some(bytes) = request.body().as_bytes() {
+            Source::InMemory(bytes.clone())
+        } else {
+            let (recording, reader) = Recording::start(request.body_mut().take_content(), cap);
+            request.body_mut().set_content(reader);
+            Source::Recorded(recording)
+        };
         Some(Self { head, body })
     }
 
@@ -77,7 +76,7 @@ impl Replay {
     pub(crate) fn is_complete(&self) -> bool {
         match &self.body {
             Source::Recorded(recording) => recording.is_complete(),
-            Source::Empty | Source::Factory(_) => true,
+            Source::InMemory(_) | Source::Factory(_) => true,
         }
     }
 
@@ -86,7 +85,7 @@ impl Replay {
     pub(crate) fn request(&self) -> Option<Request<RequestBody>> {
         let request = self.head.to_request()?;
         let body = match &self.body {
-            Source::Empty => RequestBody::default(),
+            Source::InMemory(bytes) => bytes.clone().into(),
             Source::Recorded(recording) => RequestBody::new(recording.rewind()?),
             Source::Factory(factory) => factory.0(),
         };

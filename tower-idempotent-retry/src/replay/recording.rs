@@ -95,7 +95,12 @@ impl Shared {
     fn record(&mut self, frame: Frame<Bytes>) -> Frame<Bytes> {
         let Some(tape) = &mut self.tape else { return frame };
         match frame.into_data() {
-            Ok(data) if tape.len() + data.len() <= self.cap => Frame::data(tape.push(data)),
+            // The first frame is in memory whatever we do, and for many bodies it is all there is.
+            Ok(data)
+                if tape.len() == 0 || data.is_empty() || tape.len() + data.len() <= self.cap =>
+            {
+                Frame::data(tape.push(data))
+            }
             Ok(data) => {
                 self.tape = None;
                 Frame::data(data)

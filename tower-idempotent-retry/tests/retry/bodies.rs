@@ -15,7 +15,7 @@ use tower_idempotent_retry::{BodyFactory, ErrorKind, IdempotentRetryLayer};
 
 use crate::{API, client, outcome, report, statuses};
 
-fn chunks(count: usize, size: usize) -> TestBody {
+pub(crate) fn chunks(count: usize, size: usize) -> TestBody {
     let (sender, body) = streaming();
     (0..count).for_each(|index| sender.data(vec![index as u8; size]));
     body
@@ -44,10 +44,10 @@ async fn a_body_past_the_cap_goes_out_once_whole_unless_it_has_a_factory() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_cap_is_exact() {
+async fn the_cap_is_exact_and_spares_a_body_that_is_in_memory() {
     let layer = IdempotentRetryLayer::new().replay_buffer(100);
     for (body, attempts) in
-        [(chunks(10, 10), 3), (chunks(101, 1), 1), (full(vec![0; 100]), 3), (full(vec![0; 101]), 1)]
+        [(chunks(10, 10), 3), (chunks(101, 1), 1), (full(vec![0; 100]), 3), (full(vec![0; 101]), 3)]
     {
         assert_eq!(
             report(&mut client(&layer, &statuses(&[503])), request("PUT", API, body))

@@ -100,7 +100,7 @@ async fn a_retry_that_is_not_made_costs_nothing() {
     let layer = eager().replay_buffer(0).budget(RetryBudget::new(0.0, 1, secs(1)));
     let mut client = crate::client(&layer, &crate::statuses(&[503]));
     for _ in 0..3 {
-        let upload = testkit::request("PUT", API, testkit::full("too large"));
+        let upload = testkit::request("PUT", API, crate::bodies::chunks(3, 3));
         assert_eq!(outcome(report(&mut client, upload).await), (1, StopReason::NotReplayable));
     }
     assert_eq!(outcome(report(&mut client, get(API)).await), (2, StopReason::BudgetExhausted));

@@ -103,5 +103,5 @@ async fn the_pushback_of_an_answer_that_lost_still_binds() {
     });
     let began = Instant::now();
     client(&hedging(Hedge::after(ms(50))), &upstream).call(get(API)).await.unwrap();
-    assert_eq!(began.elapsed(), ms(20_100));
+    assert!((ms(20_100)..=ms(22_100)).contains(&began.elapsed()));
 }

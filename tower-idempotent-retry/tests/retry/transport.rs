@@ -10,6 +10,7 @@ use testkit::{
     hyper_client, ms, post, read, request, settle, streaming, tls,
 };
 use tokio::time::Instant;
+use tower::util::BoxCloneSyncService;
 use tower::{Layer, Service, ServiceBuilder};
 use tower_http::follow_redirect::FollowRedirect;
 use tower_idempotent_retry::StopReason::*;
@@ -48,14 +49,27 @@ async fn a_stale_connection_costs_a_get_no_wait_and_a_post_its_one_try() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_pool_of_stale_connections_does_not_use_up_the_attempts_within_a_bound() {
-    for (pooled, expected) in [(20, (21, Final)), (50, (32 + 3, AttemptsExhausted))] {
-        let mut client = client(&layer(), &stale_after_one());
-        let warm =
-            (0..pooled).map(|_| client.call(get(API))).map(async |call| read(call.await?).await);
+async fn a_pool_of_stale_connections_gets_one_free_resend_and_a_new_socket_with_a_connector_layer()
+{
+    for (is_watched, expected) in [(true, (2, Final)), (false, (4, AttemptsExhausted))] {
+        let dialer = testkit::Dialer::new(&stale_after_one());
+        let mut client = match is_watched {
+            true => {
+                let connector = ConnectorLayer::default().layer(dialer);
+                BoxCloneSyncService::new(layer().layer(testkit::hyper_builder().build(connector)))
+            }
+            false => {
+                BoxCloneSyncService::new(layer().layer(testkit::hyper_builder().build(dialer)))
+            }
+        };
+        let warm = (0..50).map(|_| client.call(get(API))).map(async |call| read(call.await?).await);
         futures_util::future::try_join_all(warm).await.unwrap();
         settle().await;
-        assert_eq!(outcome(report(&mut client, get(API)).await), expected);
+        let report = client
+            .call(get(API))
+            .await
+            .map_or_else(|it| it.report().clone(), |it| it.body().report());
+        assert_eq!(outcome(report), expected);
     }
 }
 

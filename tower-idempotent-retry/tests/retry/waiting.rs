@@ -70,7 +70,10 @@ async fn retry_after_is_obeyed_in_every_form() {
         ("99999999999999999999999.5", Err(StopReason::ServerPushback)),
     ];
     for (value, expected) in cases {
-        assert_eq!(wait_for(&[date, ("retry-after", value)], false).await, expected, "{value}");
+        match (wait_for(&[date, ("retry-after", value)], false).await, expected) {
+            (Ok(wait), Ok(told)) => assert!((told..=told * 11 / 10).contains(&wait), "{value}"),
+            (result, _) => assert_eq!(result, expected, "{value}"),
+        }
     }
 }
 

@@ -1,11 +1,13 @@
 //! The body types that travel between the layers.
 
-mod adapt;
 mod erased;
+mod reading;
 mod request;
 mod response;
+mod source;
 
-pub use adapt::{AdaptBody, AdaptBodyLayer};
-pub(crate) use erased::{BoxBody, erase_download, with_extra};
+pub use erased::HttpBody;
+pub(crate) use erased::erase;
+pub(crate) use reading::grpc_status;
 pub use request::RequestBody;
-pub use response::{Fill, ResponseBody};
+pub use response::ResponseBody;

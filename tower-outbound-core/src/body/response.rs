@@ -1,15 +1,20 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::Response;
 use http_body::{Body, Frame, SizeHint};
 
-use crate::call::{Call, Ending};
-use crate::time::{Moment, Timer};
-use crate::{CallHandle, CallReport, Error, ErrorKind, Phase};
+use super::reading::Taker;
+use crate::attempt::Attempt;
+use crate::call::{Call, CallHandle, Event, Interest};
+use crate::error::Error;
+use crate::outcome::{Ending, Received};
+use crate::phase::ErrorKind;
+use crate::record::Buffered;
+use crate::report::CallReport;
+use crate::time::Moment;
 
 /// The body of every response that comes through a layer.
 ///
@@ -17,47 +22,24 @@ use crate::{CallHandle, CallReport, Error, ErrorKind, Phase};
 /// connection come free. Frames, trailers and size hints pass through. It is `Send`, `Sync` and
 /// `Unpin`.
 pub struct ResponseBody {
-    call: Call,
-    /// Which of the call's responses this is. Only the latest can be read.
-    generation: u8,
-    /// Whether the end of this body is the end of the call, and not just of one exchange.
-    ends_call: bool,
-    ended: bool,
-    silence: Option<Box<Silence>>,
-}
-
-#[derive(Default)]
-struct Silence {
-    timer: Timer,
-    /// Present while the reader waits.
-    ends: Option<Moment>,
-}
-
-/// How reading a body into memory ended.
-#[derive(Debug)]
-pub enum Fill {
-    /// All of it is in memory.
-    Complete,
-    /// It is larger than the cap. What was read is kept for the reader.
-    Overflow,
-    /// It failed. The reader will get what came before, and then this error.
-    Failed(Error),
+    pub(crate) attempt: Attempt,
+    pub(crate) ended: bool,
 }
 
 impl ResponseBody {
-    #[inline]
-    pub(crate) fn new(call: Call, generation: u8, ended: bool) -> Self {
-        Self { call, generation, ends_call: false, ended, silence: None }
-    }
-
     /// What has happened to the call so far: timings, attempts, and why retrying stopped.
     pub fn report(&self) -> CallReport {
-        self.call.report()
+        self.handle().report()
     }
 
     /// A handle that gives the report later, when the body has been consumed.
     pub fn handle(&self) -> CallHandle {
-        self.call.handle()
+        CallHandle(Call::top(self.attempt.shared.clone()))
+    }
+
+    /// The call, as the layer that got this body from the transport sees it.
+    pub fn call(&self) -> &Call {
+        &self.attempt
     }
 
     /// Reads the whole body into memory, or fails as [`ErrorKind::ResponseTooLarge`] as soon as it
@@ -68,8 +50,10 @@ impl ResponseBody {
         loop {
             let length = (first.len() + joined.len()) as u64;
             if length.saturating_add(self.size_hint().lower()) > limit as u64 {
-                let error = self.call.error(ErrorKind::ResponseTooLarge);
-                return Err(self.fail(error.with_note(format!("the limit is {limit} bytes"))));
+                let error = self.attempt.error(ErrorKind::ResponseTooLarge);
+                let error = error.with_note(format!("the limit is {limit} bytes"));
+                self.attempt.fail_response(&error);
+                return Err(self.refreshed(error));
             }
             let Some(frame) = poll_fn(|cx| Pin::new(&mut self).poll_frame(cx)).await else {
                 return Ok(if joined.is_empty() { first } else { joined.into() });
@@ -85,79 +69,14 @@ impl ResponseBody {
         }
     }
 
-    #[doc(hidden)]
-    pub fn expires(&self) -> Option<Moment> {
-        self.call.budget()?.end_by.map(|expiry| expiry.at)
+    /// Reads up to `cap` bytes into memory, where later reads find them.
+    pub async fn buffer(&mut self, cap: usize) -> Buffered {
+        poll_fn(|cx| self.attempt.poll_fill(Taker::ReaderBuffer, cap, cx)).await
     }
 
-    /// Reads ahead into memory, up to `cap` bytes, without taking anything from the reader.
-    #[doc(hidden)]
-    pub async fn fill(&mut self, cap: usize) -> Fill {
-        if self.ended {
-            return Fill::Complete;
-        }
-        poll_fn(|cx| {
-            let buffered = self.call.buffered();
-            if let Poll::Ready(fill) = self.call.poll_fill(cap, cx) {
-                self.end_silence();
-                return Poll::Ready(fill);
-            }
-            if self.call.buffered() > buffered {
-                self.end_silence();
-            }
-            self.poll_silence(cx).map(|error| {
-                self.call.fail_download(error.clone());
-                Fill::Failed(error)
-            })
-        })
-        .await
-    }
-
-    #[inline]
-    pub(crate) fn call(&self) -> &Call {
-        &self.call
-    }
-
-    /// Makes the end of the body of `response` the end of its call.
-    #[inline]
-    pub(crate) fn let_end_call(response: &mut Response<Self>) {
-        let body = response.body_mut();
-        body.ends_call = true;
-        if body.ended {
-            body.call.consumed();
-        }
-        // tonic hides the body from its caller, but passes extensions on.
-        if body.call.is_grpc() {
-            let handle = body.handle();
-            response.extensions_mut().insert(handle);
-        }
-    }
-
-    /// Runs the idle limit. Only time spent waiting for the server counts, not a slow reader's.
-    fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
-        let Some(limit) = self.call.rules().and_then(|rules| rules.idle) else {
-            return Poll::Pending;
-        };
-        let silence = self.silence.get_or_insert_default();
-        let ends = *silence.ends.get_or_insert_with(|| Moment::now() + limit);
-        std::task::ready!(silence.timer.poll_until(ends, cx));
-        Poll::Ready(self.call.error(ErrorKind::IdleTimeout).with_timeout(limit))
-    }
-
-    #[inline]
-    fn end_silence(&mut self) {
-        if let Some(silence) = &mut self.silence {
-            silence.ends = None;
-        }
-    }
-
-    fn fail(&mut self, mut error: Error) -> Error {
-        self.call.fail_download(error.clone());
-        if self.ends_call {
-            self.call.finish(Ending::Failed(error.kind()));
-        }
-        self.call.refresh(&mut error);
-        error.0.report.phase = Phase::Body;
+    #[cold]
+    fn refreshed(&self, mut error: Error) -> Error {
+        self.handle().0.refresh(&mut error);
         error
     }
 }
@@ -166,24 +85,35 @@ impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Error;
 
-    #[inline]
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let this = self.get_mut();
-        if this.ended {
-            return Poll::Ready(None);
-        }
-        match this.call.poll_download(this.generation, this.ends_call, cx) {
-            Poll::Ready(Ok((frame, ended))) => {
-                this.ended = ended;
-                this.end_silence();
-                Poll::Ready(frame.map(Ok))
+        while !this.ended {
+            let mut state = this.attempt.lock();
+            let own = &mut state[this.attempt.at];
+            let is_complete = own.received == Received::All;
+            if let Some(buffer) = &mut own.download.buffer
+                && let Some(frame) = buffer.pop()
+            {
+                this.ended = is_complete && buffer.is_empty();
+                own.download.read_at = Some(Moment::now());
+                return Poll::Ready(Some(Ok(frame)));
             }
-            Poll::Ready(Err(error)) => Poll::Ready(Some(Err(this.fail(error)))),
-            Poll::Pending => this.poll_silence(cx).map(|error| Some(Err(this.fail(error)))),
+            if is_complete {
+                this.ended = true;
+            } else if own.ending.is_some() {
+                drop(state);
+                return Poll::Ready(Some(Err(this.refreshed(this.attempt.ended_error()))));
+            } else if let (Some(frame), ended) =
+                ready!(this.attempt.poll_source(state, Taker::Reader, cx))
+            {
+                this.ended = ended;
+                return Poll::Ready(Some(Ok(frame)));
+            }
         }
+        Poll::Ready(None)
     }
 
     #[inline]
@@ -192,14 +122,30 @@ impl Body for ResponseBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        if self.ended { SizeHint::with_exact(0) } else { self.call.download_size_hint() }
+        if self.ended {
+            return SizeHint::with_exact(0);
+        }
+        let own = &self.attempt.lock()[self.attempt.at];
+        // A body that will fail must not promise a length.
+        let will_fail = own.ending.is_some() && own.received != Received::All;
+        if will_fail { SizeHint::new() } else { own.download.size_hint() }
     }
 }
 
 impl Drop for ResponseBody {
     #[inline]
     fn drop(&mut self) {
-        self.call.response_dropped(self.generation, self.ended, self.ends_call);
+        let (attempt, mut state) = (&self.attempt, self.attempt.lock());
+        let layer = state.returned_to(attempt.at);
+        let own = &mut state[attempt.at];
+        own.download.buffer = None;
+        // A server that answers with success before the upload is complete still wants the rest.
+        let is_success = own.head.is_some_and(|(status, _)| status.is_success());
+        if own.ending.is_none() && own.received == Received::All && is_success {
+            attempt.emit_from(state, attempt.at, Interest::NONE, Event::ResponseDropped);
+        } else if !state.is_ended(layer) {
+            attempt.end(state, (layer, Ending::Answered), None, Moment::now());
+        }
     }
 }
 

@@ -5,21 +5,25 @@
 //! still waiting for that dial when it comes to nothing, nothing was sent.
 
 use std::future::poll_fn;
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tower_layer::Layer;
-use tower_outbound_core::internal::{Call, Spare};
+use tower_outbound_connect::internal::{DialTimeout, Sending};
+use tower_outbound_core::BoxError;
+use tower_outbound_core::internal::Mutex;
+use tower_outbound_core::kit::{Moment, Timer};
 use tower_service::Service;
 
-scoped_tls::scoped_thread_local!(static IN_FIRST_POLL: Call);
+scoped_tls::scoped_thread_local!(static IN_FIRST_POLL: ());
 
-pub(super) async fn watch<F: Future>(call: &Call, attempt: F) -> F::Output {
+pub(super) async fn watch<F: Future>(attempt: F) -> F::Output {
     let (mut attempt, mut first) = (pin!(attempt), true);
     poll_fn(|cx| {
         let mut poll = || attempt.as_mut().poll(cx);
-        if std::mem::take(&mut first) { IN_FIRST_POLL.set(call, poll) } else { poll() }
+        if std::mem::take(&mut first) { IN_FIRST_POLL.set(&(), poll) } else { poll() }
     })
     .await
 }
@@ -31,26 +35,17 @@ impl<S> Layer<S> for FirstDialLayer {
     type Service = FirstDial<S>;
 
     fn layer(&self, connector: S) -> FirstDial<S> {
-        FirstDial(Arc::new(Spare::new(connector)))
+        FirstDial(Arc::new(Mutex::new(connector)))
     }
 }
 
 /// One pointer, since the connector is cloned twice for every request and reqwest's is boxed.
 #[derive(Clone)]
-pub(super) struct FirstDial<S>(Arc<Spare<S>>);
-
-/// The call that waits for a dial, to be told if the dial is dropped without a connection.
-struct Waiting(Option<Call>);
-
-impl Drop for Waiting {
-    fn drop(&mut self) {
-        self.0.iter().for_each(Call::dial_unfinished);
-    }
-}
+pub(super) struct FirstDial<S>(Arc<Mutex<S>>);
 
 impl<S, T: Send + 'static> Service<T> for FirstDial<S>
 where
-    S: Service<T, Future: Send, Error: Send> + Clone + Send + 'static,
+    S: Service<T, Future: Send, Error = BoxError> + Clone + Send + 'static,
 {
     type Response = S::Response;
     type Error = S::Error;
@@ -61,23 +56,26 @@ where
     }
 
     fn call(&mut self, target: T) -> Self::Future {
-        let mut waiting = Waiting(IN_FIRST_POLL.is_set().then(|| IN_FIRST_POLL.with(Call::clone)));
-        let mut connector = self.0.get();
+        let sending = Sending::current();
+        let cap = sending.as_ref().and_then(|it| it.attempt().guard::<DialTimeout>(|_| true));
+        let ends = cap.map(|cap| Moment::now() + cap.0);
+        let mut waiting = sending.filter(|_| IN_FIRST_POLL.is_set()).map(Sending::dialling);
+        let (mut connector, mut timer) = (self.0.lock().clone(), Timer::default());
         let mut dial = Box::pin(async move {
             poll_fn(|cx| connector.poll_ready(cx)).await?;
             connector.call(target).await
         });
         Box::pin(poll_fn(move |cx| {
-            let waiting = &mut waiting;
-            // Polled elsewhere, it has moved to the background: the call took a pooled connection.
-            waiting.0.take_if(|call| Call::in_transport().is_none_or(|current| !current.is(call)));
-            let polled = dial.as_mut().poll(cx);
-            match &polled {
-                Poll::Ready(Ok(_)) => waiting.0 = None,
-                Poll::Ready(Err(_)) => waiting.0.take().iter().for_each(Call::dial_unfinished),
-                Poll::Pending => {}
-            }
-            polled
+            waiting.take_if(|waiting| !waiting.is_still_waiting());
+            let result = match dial.as_mut().poll(cx) {
+                Poll::Ready(result) => result,
+                Poll::Pending if ends.is_some_and(|at| timer.poll_until(at, cx).is_ready()) => {
+                    Err(io::Error::from(io::ErrorKind::TimedOut).into())
+                }
+                Poll::Pending => return Poll::Pending,
+            };
+            waiting.take().filter(|_| result.is_ok()).into_iter().for_each(|it| it.connected(None));
+            Poll::Ready(result)
         }))
     }
 }

@@ -1,5 +1,6 @@
 //! The four layers around a reqwest client.
 
+mod builder;
 mod first_dial;
 mod transport;
 
@@ -11,23 +12,21 @@ use http_body_util::BodyExt;
 use reqwest::{IntoUrl, Method, RequestBuilder, Response};
 use tower_deadline::Timeout;
 use tower_layer::Layer;
-use tower_outbound_core::{BoxError, Error};
+use tower_outbound_core::{BoxError, Error, InvalidSetting};
 use tower_pool_metrics::PoolMetrics;
 use tower_route_limit::LimitHandle;
 
 use crate::shared_stack::SharedStack;
 use crate::{ClientBuilder, OutboundLayer};
+pub use builder::ReqwestBuilder;
 use transport::Transport;
 
 /// A reqwest client under the four layers. Build it once and clone it.
 ///
-/// Requests are made with reqwest's own builder and handed to [`send`](Self::send). The builder's
-/// own `send` would go around the layers.
-///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 /// let client = tower_outbound::Client::builder().build_reqwest(reqwest::Client::builder())?;
-/// let response = client.send(client.get("http://localhost:8080/items").bearer_auth("token")).await?;
+/// let response = client.get("http://localhost:8080/items").bearer_auth("token").send().await?;
 /// println!("{} from {}", response.status(), response.url());
 /// # Ok(()) }
 /// ```
@@ -42,31 +41,71 @@ struct Parts {
     stack: SharedStack<Transport>,
 }
 
+/// Why [`build_reqwest`](ClientBuilder::build_reqwest) failed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum BuildReqwestError {
+    /// A setting was made that cannot apply to reqwest.
+    Setting(InvalidSetting),
+    /// reqwest's own builder failed.
+    Reqwest(reqwest::Error),
+}
+
+impl fmt::Display for BuildReqwestError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Setting(error) => error.fmt(f),
+            Self::Reqwest(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for BuildReqwestError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Setting(_) => None,
+            Self::Reqwest(error) => error.source(),
+        }
+    }
+}
+
 impl ClientBuilder {
     /// Builds `reqwest` with its own retries turned off, and puts the layers around it.
-    pub fn build_reqwest(self, reqwest: reqwest::ClientBuilder) -> reqwest::Result<ReqwestClient> {
+    ///
+    /// Settings for TLS, hyper and sockets belong on reqwest's builder, and are refused here.
+    pub fn build_reqwest(
+        self,
+        reqwest: reqwest::ClientBuilder,
+    ) -> Result<ReqwestClient, BuildReqwestError> {
+        let layers = self.try_into_layer().map_err(BuildReqwestError::Setting)?;
+        if let Some(name) = layers.limit.socket_setting() {
+            let invalid =
+                InvalidSetting::new(name, "cannot apply to reqwest, which hides its sockets");
+            return Err(BuildReqwestError::Setting(invalid.within("limit")));
+        }
         let client = reqwest
             .retry(reqwest::retry::never())
             .connector_layer(first_dial::FirstDialLayer)
-            .build()?;
-        let stack = SharedStack::new(self.layers.layer(Transport(client.clone())));
-        Ok(ReqwestClient(Arc::new(Parts { client, layers: self.layers, stack })))
+            .build()
+            .map_err(BuildReqwestError::Reqwest)?;
+        let stack = SharedStack::new(layers.layer(Transport(client.clone())));
+        Ok(ReqwestClient(Arc::new(Parts { client, layers, stack })))
     }
 }
 
 impl ReqwestClient {
-    /// Starts a request, for [`send`](Self::send).
-    pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {
-        self.0.client.request(method, url)
+    /// Starts a request.
+    pub fn request(&self, method: Method, url: impl IntoUrl) -> ReqwestBuilder {
+        ReqwestBuilder::new(self.clone(), self.0.client.request(method, url))
     }
 
-    /// Starts a GET, for [`send`](Self::send).
-    pub fn get(&self, url: impl IntoUrl) -> RequestBuilder {
+    /// Starts a GET.
+    pub fn get(&self, url: impl IntoUrl) -> ReqwestBuilder {
         self.request(Method::GET, url)
     }
 
-    /// Starts a POST, for [`send`](Self::send).
-    pub fn post(&self, url: impl IntoUrl) -> RequestBuilder {
+    /// Starts a POST.
+    pub fn post(&self, url: impl IntoUrl) -> ReqwestBuilder {
         self.request(Method::POST, url)
     }
 
@@ -74,9 +113,11 @@ impl ReqwestClient {
     ///
     /// The response has a [`CallHandle`](crate::CallHandle) in its extensions, and `is_timeout()` is
     /// true of the error with which its body expires.
-    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
-        let request =
-            request.build().map_err(|error| Error::unbuilt(Arc::new(error.without_url())))?;
+    pub async fn send(&self, request: impl Into<RequestBuilder>) -> Result<Response, Error> {
+        let request = request
+            .into()
+            .build()
+            .map_err(|it| transport::invalid().with_cause(it.without_url()))?;
         self.execute(request, Extensions::new()).await
     }
 

@@ -4,13 +4,16 @@ use std::mem::swap;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
 use http::response::Builder;
 use http::{Extensions, Request, Response};
 use http_body::Body;
 use reqwest::{ResponseBuilderExt, Url};
-use tower_outbound_core::{BoxError, Error, ErrorKind, RequestBody};
+use tower_deadline::Timeout;
+use tower_outbound_core::{BoxError, Error, ErrorKind, Phase, RequestBody, Route};
 use tower_service::Service;
 
 use super::first_dial;
@@ -23,6 +26,13 @@ struct Original {
     bytes: Option<Bytes>,
 }
 
+/// A request's own timeout replaces that of reqwest's builder. Ours is enforced above.
+const NEVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
+
+pub(super) fn invalid() -> Error {
+    Error::unsent(ErrorKind::InvalidRequest, Route::named("an invalid URL"), Phase::Send)
+}
+
 pub(super) fn to_http(
     mut from: reqwest::Request,
     extensions: Extensions,
@@ -32,9 +42,17 @@ pub(super) fn to_http(
         body => (body.map(RequestBody::new).unwrap_or_default(), None),
     };
     let (mut head, ()) = Request::new(()).into_parts();
-    head.uri = from.url().as_str().parse().map_err(|error| Error::unbuilt(Arc::new(error)))?;
+    head.uri = from.url().as_str().parse().map_err(|error| invalid().with_cause(error))?;
     (head.method, head.version) = (from.method().clone(), from.version());
     (head.headers, head.extensions) = (std::mem::take(from.headers_mut()), extensions);
+    // The layers do not see those bytes, so the length is checked here and left to hyper.
+    if let Some((bytes, stated)) =
+        bytes.as_ref().and_then(|it| Some((it, head.headers.remove(CONTENT_LENGTH)?)))
+        && stated.to_str().ok().and_then(|it| it.trim().parse().ok()) != Some(bytes.len())
+    {
+        let error = invalid().with_route(Route::from_uri(&head.uri));
+        return Err(error.with_note("the body's length differs from the content-length header"));
+    }
     head.extensions.insert(Arc::new(Original { url: from.url().clone(), bytes }));
     Ok(Request::from_parts(head, body))
 }
@@ -61,18 +79,23 @@ impl Service<Request<RequestBody>> for Transport {
 
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let call = body.call().expect("the layers give each request a record").clone();
+        let call = body.attempt().expect("the layers give each request a record").clone();
         let original = head.extensions.get::<Arc<Original>>().expect("set by `to_http`");
         let mut request = reqwest::Request::new(head.method, original.url.clone());
         (*request.headers_mut(), *request.version_mut()) = (head.headers, head.version);
+        *request.timeout_mut() = head.extensions.get::<Timeout>().map(|_| NEVER);
         *request.body_mut() = match &original.bytes {
             Some(bytes) => Some(bytes.clone().into()),
-            None => (!body.is_end_stream()).then(|| reqwest::Body::wrap(body)),
+            None if body.is_end_stream() => None,
+            None => {
+                call.track_upload();
+                Some(reqwest::Body::wrap(body))
+            }
         };
         let pending = self.0.execute(request);
         Box::pin(async move {
             // The URL may hold secrets, and errors get logged.
-            match first_dial::watch(&call, pending).await.map_err(reqwest::Error::without_url) {
+            match first_dial::watch(pending).await.map_err(reqwest::Error::without_url) {
                 Ok(response) => Ok(with_url(response)),
                 Err(error) if error.is_timeout() => {
                     let kind = if error.is_connect() {
@@ -80,7 +103,7 @@ impl Service<Request<RequestBody>> for Transport {
                     } else {
                         ErrorKind::AttemptTimeout
                     };
-                    Err(call.error(kind).with_cause(Arc::new(error)).into())
+                    Err(call.error(kind).with_cause(error).into())
                 }
                 Err(error) => Err(error.into()),
             }

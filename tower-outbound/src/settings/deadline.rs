@@ -13,6 +13,7 @@ pub(super) struct DeadlineSettings {
     dial_timeout: Option<Positive>,
     attempt_timeout: Option<Positive>,
     head_timeout: Option<Positive>,
+    response_timeout: Option<Positive>,
     idle_timeout: Option<Positive>,
     propagate_grpc: Option<bool>,
     propagate: Option<Header>,
@@ -24,6 +25,7 @@ impl DeadlineSettings {
             ("queue_timeout", self.queue_timeout),
             ("attempt_timeout", self.attempt_timeout),
             ("head_timeout", self.head_timeout),
+            ("response_timeout", self.response_timeout),
         ];
         for (name, cap) in caps {
             require(
@@ -43,6 +45,7 @@ impl DeadlineSettings {
             .with(self.dial_timeout, |it, cap| it.dial_timeout(cap.0))
             .with(self.attempt_timeout, |it, cap| it.attempt_timeout(cap.0))
             .with(self.head_timeout, |it, cap| it.head_timeout(cap.0))
+            .with(self.response_timeout, |it, cap| it.response_timeout(cap.0))
             .with(self.idle_timeout, |it, cap| it.idle_timeout(cap.0))
             .with(self.propagate_grpc, DeadlineLayer::propagate_grpc)
             .with(header, DeadlineLayer::propagate))

@@ -20,6 +20,7 @@ pub(super) struct LimitSettings {
     max_age: Option<Positive>,
     total_calls: Option<NonZeroUsize>,
     total_sockets: Option<NonZeroUsize>,
+    total_idle_sockets: Option<NonZeroUsize>,
     adaptive: Option<AdaptiveSettings>,
     lanes: Vec<LaneSettings>,
 }
@@ -56,6 +57,7 @@ impl LimitSettings {
     pub(super) fn require_no_totals(&self) -> Result<(), InvalidSetting> {
         let problem = "applies to all routes, so set it in the top `limit` table";
         require(self.total_calls.is_none(), "total_calls", problem)?;
+        require(self.total_idle_sockets.is_none(), "total_idle_sockets", problem)?;
         require(self.total_sockets.is_none(), "total_sockets", problem)
     }
 
@@ -81,6 +83,7 @@ impl LimitSettings {
             .with(self.max_age, |it, age| it.max_age(age.0))
             .with(self.total_calls, |it, calls| it.total_calls(calls.get()))
             .with(self.total_sockets, |it, sockets| it.total_sockets(sockets.get()))
+            .with(self.total_idle_sockets, |it, sockets| it.total_idle_sockets(sockets.get()))
             .try_with(self.adaptive, |it, AdaptiveSettings { min, max }| {
                 let adaptive = Adaptive::try_new(min, max)?;
                 let starts_within =

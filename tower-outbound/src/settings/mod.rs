@@ -73,25 +73,9 @@ fn within(table: &str) -> impl Fn(InvalidSetting) -> InvalidSetting {
     move |invalid| invalid.within(table)
 }
 
-/// Runs a fallible `apply` inside a layer's `route` method, which takes an infallible one.
-fn for_route<L: Clone, T: Default + PartialEq>(
-    layer: L,
-    table: &T,
-    route: impl FnOnce(L, &mut dyn FnMut(L) -> L) -> L,
-    apply: impl Fn(&T, L) -> Result<L, InvalidSetting>,
-) -> Result<L, InvalidSetting> {
-    // Without an override, the route goes on following changes to the defaults.
-    if *table == T::default() {
-        return Ok(layer);
-    }
-    let mut checked = Ok(());
-    let layer = route(layer, &mut |own| {
-        apply(table, own.clone()).unwrap_or_else(|invalid| {
-            checked = Err(invalid);
-            own
-        })
-    });
-    checked.map(|()| layer)
+/// A table, unless it is empty.
+fn given<T: Default + PartialEq>(table: &T) -> Option<&T> {
+    Some(table).filter(|table| **table != T::default())
 }
 
 impl Settings {
@@ -125,24 +109,12 @@ impl RouteSettings {
     fn apply(&self, layers: OutboundLayer, route: Route) -> Result<OutboundLayer, InvalidSetting> {
         self.limit.require_no_totals().map_err(within("limit"))?;
         let at = || route.clone();
-        let limit = for_route(
-            layers.limit,
-            &self.limit,
-            |all, own| all.route(at(), own),
-            LimitSettings::apply,
-        );
-        let deadline = for_route(
-            layers.deadline,
-            &self.deadline,
-            |all, own| all.route(at(), own),
-            DeadlineSettings::apply,
-        );
-        let retry = for_route(
-            layers.retry,
-            &self.retry,
-            |all, own| all.route(at(), own),
-            RetrySettings::apply,
-        );
+        let limit = (layers.limit)
+            .try_with(given(&self.limit), |all, own| all.try_route(at(), |it| own.apply(it)));
+        let deadline = (layers.deadline)
+            .try_with(given(&self.deadline), |all, own| all.try_route(at(), |it| own.apply(it)));
+        let retry = (layers.retry)
+            .try_with(given(&self.retry), |all, own| all.try_route(at(), |it| own.apply(it)));
         Ok(OutboundLayer {
             deadline: deadline.map_err(within("deadline"))?,
             limit: limit.map_err(within("limit"))?,

@@ -12,10 +12,12 @@ use super::value::{Header, Time, With, require};
 pub(super) struct RetrySettings {
     attempts: Option<NonZeroU32>,
     backoff: Option<BackoffSettings>,
+    outlast: Option<Time>,
     max_retry_after: Option<Time>,
     statuses: Option<Vec<u16>>,
     key_headers: Option<Vec<Header>>,
     generate_keys: Option<bool>,
+    quote_keys: Option<bool>,
     grpc_methods: Option<Vec<String>>,
     strict: Option<bool>,
     replay_buffer: Option<usize>,
@@ -97,6 +99,7 @@ impl RetrySettings {
         layer
             .with(self.attempts, |it, attempts| it.attempts(attempts.get()))
             .try_with(self.backoff, |it, backoff| it.try_backoff(backoff.first.0, backoff.max.0))?
+            .with(self.outlast, |it, blip| it.outlast(blip.0))
             .with(self.max_retry_after, |it, wait| it.max_retry_after(wait.0))
             .try_with(self.statuses.as_ref(), |it, codes| {
                 Ok(it.statuses(codes.iter().map(error_status).collect::<Result<Vec<_>, _>>()?))
@@ -105,6 +108,7 @@ impl RetrySettings {
                 it.key_headers(names.into_iter().map(|name| name.0))
             })
             .with(self.generate_keys, IdempotentRetryLayer::generate_keys)
+            .with(self.quote_keys, IdempotentRetryLayer::quote_keys)
             .try_with(self.grpc_methods.as_ref(), |it, methods| it.try_grpc_methods(methods))?
             .with(self.strict, IdempotentRetryLayer::strict)
             .with(self.replay_buffer, IdempotentRetryLayer::replay_buffer)

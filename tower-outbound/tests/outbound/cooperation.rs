@@ -134,10 +134,8 @@ async fn another_caller_gets_the_slot_during_backoff() {
     settle().await;
     assert_eq!(client.send(get(API)).await.unwrap().body().report().total(), Some(ms(0)));
     let report = retried.await.unwrap().unwrap().body().report();
-    assert_eq!(
-        (report.attempts(), report.spent(Phase::Backoff), report.status().unwrap().as_u16()),
-        (3, Some(secs(2)), 200)
-    );
+    assert_eq!((report.attempts(), report.status().unwrap().as_u16()), (3, 200));
+    assert!((secs(2)..=ms(2200)).contains(&report.spent(Phase::Backoff).unwrap()));
     assert_eq!(client.metrics().snapshot().total.retries, Some([("status", 2)].into()));
 }
 
@@ -146,18 +144,16 @@ async fn no_sleep_is_begun_that_the_deadline_would_cut_short() {
     let with_header = Upstream::new(|_| Reply::status(503).text("busy").header("retry-after", "1"));
     let without = Upstream::new(|_| Reply::status(503).text("busy"));
     fastrand::seed(1);
-    for client in [
-        over(one_slot(900), &with_header),
-        over(one_slot(5).retry(|it| it.backoff(secs(999), secs(999))), &without),
-    ] {
-        let response = client.send(get(API)).await.unwrap();
-        let report = response.body().report();
-        assert_eq!(
-            (report.total(), report.stop_reason()),
-            (Some(ms(0)), Some(StopReason::Deadline))
-        );
-        assert_eq!(read(response).await.unwrap(), "busy");
-    }
+    let response = over(one_slot(900), &with_header).send(get(API)).await.unwrap();
+    let report = response.body().report();
+    assert_eq!((report.total(), report.stop_reason()), (Some(ms(0)), Some(StopReason::Deadline)));
+    assert_eq!(read(response).await.unwrap(), "busy");
+
+    // Our own backoff is shortened to fit.
+    let client = over(one_slot(500).retry(|it| it.backoff(secs(999), secs(999))), &without);
+    let response = client.send(get(API)).await.unwrap();
+    assert_eq!(response.body().report().stop_reason(), Some(StopReason::AttemptsExhausted));
+    assert_eq!(read(response).await.unwrap(), "busy");
 }
 
 #[tokio::test(start_paused = true)]

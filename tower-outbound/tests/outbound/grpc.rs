@@ -176,3 +176,40 @@ async fn a_budget_shrinks_through_axum_axum_and_tonic() {
     let left: u64 = end.received()[0].header("x-budget-ms").unwrap().parse().unwrap();
     assert!((4000..7000).contains(&left), "{left} ms left of 10 s, after three margins of 1 s");
 }
+
+/// Reads a request, perhaps sends a head, and then resets the stream with `code` or closes.
+async fn breaking(after_head: bool, code: Option<u32>) -> Upstream {
+    let upstream = Upstream::raw(move |_, io| async move {
+        let mut frames = testkit::frames::Frames::accept(io).await;
+        while let Some(stream) = frames.next_request().await {
+            if after_head {
+                frames.head(stream).await;
+                frames.ping().await;
+            }
+            let Some(code) = code else { return };
+            frames.reset(stream, code).await;
+        }
+    });
+    upstream.listen().await
+}
+
+#[tokio::test]
+async fn a_reset_stream_or_lost_connection_has_the_code_that_grpc_gives_it() {
+    let internal = [0, 1, 2, 3, 4, 6, 9, 10].map(|code| (Some(code), Code::Internal));
+    let others = [
+        (Some(7), Code::Unavailable),
+        (Some(8), Code::Cancelled),
+        (Some(11), Code::ResourceExhausted),
+        (Some(12), Code::PermissionDenied),
+        (None, Code::Unavailable),
+    ];
+    for (reset, code) in internal.into_iter().chain(others) {
+        for after_head in [false, true] {
+            let upstream = breaking(after_head, reset).await;
+            over_both!(Client::builder().retry(|it| it.attempts(1)), upstream.url(""), |client| {
+                let status = client.create(note("hi")).await.unwrap_err();
+                assert_eq!(status.code(), code, "{reset:?} {after_head}: {status}");
+            });
+        }
+    }
+}

@@ -89,3 +89,24 @@ async fn the_estimate_includes_the_body_unless_the_deadline_ends_at_the_head() {
         assert_eq!((error.kind(), error.report().total()), (ErrorKind::Shed, Some(ms(after))));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stable_queue_that_meets_its_deadlines_loses_nothing() {
+    for (workers, each, millis) in [(1000, 20, 1500..1501), (200, 20, 5000..15_000)] {
+        fastrand::seed(1);
+        let work = tower::service_fn(move |_| {
+            let time = ms(fastrand::u64(millis.clone()));
+            async move { http::Response::builder().body((sleep(time).await, String::new()).1) }
+        });
+        let service = tower::Layer::layer(&tower_outbound::OutboundLayer::new(), work);
+        let workers = (0..workers).map(|_| {
+            let mut service = service.clone();
+            tokio::spawn(async move {
+                for _ in 0..each {
+                    tower::Service::call(&mut service, testkit::post(API, "")).await.unwrap();
+                }
+            })
+        });
+        futures_util::future::try_join_all(workers).await.unwrap();
+    }
+}

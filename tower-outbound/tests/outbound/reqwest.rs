@@ -126,3 +126,45 @@ async fn a_connect_error_is_proof_only_for_the_first_request() {
         ErrorKind::InvalidRequest
     );
 }
+
+#[tokio::test]
+async fn the_builders_own_send_goes_through_the_layers() {
+    let upstream =
+        Upstream::new(|seen| Reply::status(if seen.index == 0 { 503 } else { 200 })).listen().await;
+    let client = adapter(|it| it);
+    assert_eq!(client.get(upstream.url("/")).send().await.unwrap().status(), 200);
+    assert_eq!(client.metrics().snapshot().total.calls, 1);
+}
+
+#[tokio::test]
+async fn a_requests_timeout_replaces_that_of_reqwests_builder() {
+    let upstream = Upstream::new(|_| Reply::ok().after(ms(150))).listen().await;
+    let client = adapter(|it| it.timeout(ms(50)));
+    client.send(client.get(upstream.url("/")).timeout(ms(5000))).await.unwrap();
+    let mut extensions = http::Extensions::new();
+    extensions.insert(tower_outbound::Timeout::total(ms(5000)));
+    client.execute(client.get(upstream.url("/")).build().unwrap(), extensions).await.unwrap();
+    assert_eq!(upstream.count(), 2);
+}
+
+#[tokio::test]
+async fn a_get_sends_its_streamed_body() {
+    let upstream = Upstream::new(|_| Reply::ok()).listen().await;
+    let (client, (sender, body)) = (adapter(|it| it), streaming());
+    sender.data("query");
+    drop(sender);
+    client.send(client.get(upstream.url("/")).body(reqwest::Body::wrap(body))).await.unwrap();
+    assert_eq!(upstream.received()[0].body, b"query");
+}
+
+#[test]
+fn a_setting_that_reqwest_cannot_apply_is_refused_by_name() {
+    for (builder, name) in [
+        (Client::builder().hyper(|it| it.http2_only(true)), "`hyper`"),
+        (Client::builder().limit(|it| it.max_age(ms(1))), "max_age`"),
+        (Client::builder().limit(|it| it.total_sockets(1)), "total_sockets`"),
+    ] {
+        let error = builder.build_reqwest(reqwest::Client::builder()).unwrap_err();
+        assert!(error.to_string().contains(name), "{error}");
+    }
+}

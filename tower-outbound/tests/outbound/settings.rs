@@ -94,3 +94,39 @@ fn an_unknown_key_a_bad_value_or_a_contradiction_is_named() {
         assert!(message.contains(expected), "{text}: {message}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_default_that_is_set_after_a_route_reaches_it() {
+    let builder = Client::builder()
+        .limit(|it| it.route(API, |it| it.limit(1)).max_queue(0).limit(9))
+        .deadline(|it| it.route(API, |it| it.attempt_timeout(ms(100))).timeout(secs(9)))
+        .deadline(|it| it.propagate(tower_outbound::deadline::DeadlineHeader::envoy()))
+        .retry(|it| it.route(API, |it| it.strict(true)).attempts(2));
+    let upstream = Upstream::new(|_| Reply::hang());
+    let results = crate::burst(&over(builder, &upstream), API, 2).await;
+    let errors: Vec<_> = results.into_iter().map(Result::unwrap_err).collect();
+    assert_eq!((errors[0].attempts(), errors[1].kind().as_str()), (2, "queue_full"));
+    assert_eq!(upstream.received()[0].header("x-envoy-upstream-rq-timeout-ms"), Some("100"));
+}
+
+#[test]
+fn a_setting_that_would_split_the_state_that_is_handed_out_is_refused_by_name() {
+    use tower_outbound::limit::RouteLimitLayer;
+    use tower_outbound::metrics::PoolMetrics;
+    let (limit, metrics) = (|| RouteLimitLayer::new(1), PoolMetrics::new);
+    let cases: [(&str, &dyn Fn()); 3] = [
+        ("`max_queue`", &|| {
+            drop(Some(limit()).inspect(|it| _ = it.handle()).unwrap().max_queue(0))
+        }),
+        ("`limit`", &|| {
+            drop(Some(limit()).inspect(|it| _ = it.connector_layer()).unwrap().limit(2));
+        }),
+        ("`max_routes`", &|| {
+            drop(Some(metrics()).inspect(|it| _ = it.connector_layer()).unwrap().max_routes(2));
+        }),
+    ];
+    for (name, build) in cases {
+        let message = std::panic::catch_unwind(std::panic::AssertUnwindSafe(build)).unwrap_err();
+        assert!(message.downcast::<String>().unwrap().contains(name));
+    }
+}

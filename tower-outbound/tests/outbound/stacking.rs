@@ -188,3 +188,38 @@ async fn a_panic_in_a_users_function_leaves_nothing_held() {
         assert_eq!(stack.metrics.snapshot().total.cancelled, 2);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_error_that_a_layer_wraps_in_its_own_keeps_its_meaning() {
+    let with_source = |error: Error| tower::BoxError::from(std::io::Error::other(error));
+    let as_text = |error: Error| tower::BoxError::from(error.to_string());
+    for wrap in [with_source as fn(_) -> _, as_text] {
+        let upstream =
+            Upstream::new(|it| if it.path() == "/hang" { Reply::hang() } else { Reply::close() });
+        let mut service = ServiceBuilder::new()
+            .layer(IdempotentRetryLayer::new())
+            .map_err(wrap)
+            .layer(RouteLimitLayer::new(1).max_queue(0))
+            .service(hyper_client(Dialer::new(&upstream)));
+        let lost = service.call(get(API)).await.unwrap_err();
+        assert_eq!((lost.kind(), lost.attempts()), (ErrorKind::Transport, 3));
+        let _holder = service.call(get("http://api.test/hang"));
+        let full = service.call(get(API)).await.unwrap_err();
+        assert_eq!(
+            (full.kind(), full.delivery(), full.gateway_status().as_u16()),
+            (ErrorKind::QueueFull, Delivery::NeverSent, 503)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejection_after_an_attempt_that_may_have_run_is_no_503() {
+    let (inner, mut exchanges) = testkit::mock();
+    let limit = RouteLimitLayer::new(1).max_queue(0).layer(inner);
+    let call = tokio::spawn(IdempotentRetryLayer::new().layer(limit.clone()).call(get(API)));
+    exchanges.next().await.reply(Reply::status(504).header("retry-after", "1"));
+    settle().await;
+    let _holder = limit.clone().call(get(API));
+    let error = call.await.unwrap().unwrap_err();
+    assert_eq!((error.kind(), error.gateway_status().as_u16()), (ErrorKind::QueueFull, 502));
+}

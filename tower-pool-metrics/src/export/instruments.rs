@@ -45,6 +45,7 @@ instruments! {
     ActiveRequests: "http.client.active_requests", Gauge, "{request}", "Calls that have begun and not ended";
     QueuedRequests: "http.client.queued_requests", Gauge, "{request}", "Calls that wait for a slot or socket";
     Limit: "http.client.concurrency_limit", Gauge, "{request}", "Calls allowed at once";
+    LayerFigure: "http.client.layer_figure", Gauge, "1", "What a layer notes of its own state, by name";
     Expiries: "http.client.expiries", Counter, "{request}", "Calls that ran out of time, by phase";
     Retries: "http.client.retries", Counter, "{attempt}", "Further attempts, by cause";
     RefusedRetries: "http.client.refused_retries", Counter, "{request}", "Failed calls that were not retried, by reason";

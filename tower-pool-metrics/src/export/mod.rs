@@ -8,11 +8,15 @@ mod otel;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use http::{Method, StatusCode};
-use tower_outbound_core::internal::{CallEvent, Ending, Mutex, SocketEvent, SocketStatus};
-use tower_outbound_core::{CallReport, Phase, Protocol, Route, StopReason};
+use tower_outbound_connect::Protocol;
+use tower_outbound_connect::internal::{SocketEvent, SocketStatus};
+use tower_outbound_core::internal::Mutex;
+use tower_outbound_core::kit::{Ending, Figure, Outcome};
+use tower_outbound_core::{CallReport, Phase, Route, StopReason};
 
 #[cfg(feature = "metrics")]
 pub(crate) use facade::Facade;
@@ -21,7 +25,8 @@ use instruments::{DEFINITIONS, Instrument};
 #[cfg(feature = "opentelemetry")]
 pub(crate) use otel::Otel;
 
-use crate::registry::OTHER;
+/// The name under which routes beyond a cap are summed.
+pub(crate) const OTHER: &str = "_OTHER";
 
 #[derive(Clone, Debug)]
 #[cfg_attr(
@@ -54,6 +59,7 @@ enum Label {
     Phase(Phase),
     Reason(&'static str),
     Outcome(&'static str),
+    Figure(&'static str),
 }
 
 impl Label {
@@ -74,6 +80,7 @@ impl Label {
             Self::Phase(phase) => ("phase", phase.as_str()),
             Self::Reason(reason) => ("reason", reason),
             Self::Outcome(outcome) => ("outcome", outcome),
+            Self::Figure(name) => ("figure", name),
         };
         Some((name, Value::Text(text.into())))
     }
@@ -172,18 +179,27 @@ impl RouteSeries {
         self.measure(Instrument::ActiveRequests, [], 1.0);
     }
 
-    pub(crate) fn call_event(&self, event: CallEvent) {
-        match event {
-            CallEvent::Queued => self.measure(Instrument::QueuedRequests, [], 1.0),
-            CallEvent::Dequeued => self.measure(Instrument::QueuedRequests, [], -1.0),
-            CallEvent::Retry { reason, .. } => {
-                self.measure(Instrument::Retries, [Label::Reason(reason)], 1.0)
-            }
-            CallEvent::StaleConnection => {}
-        }
+    pub(crate) fn waiting_changed(&self, by: i64) {
+        self.measure(Instrument::QueuedRequests, [], by as f64);
     }
 
-    pub(crate) fn call_ended(&self, method: MethodLabel, ending: Ending, report: &CallReport) {
+    pub(crate) fn retried(&self, reason: &'static str) {
+        self.measure(Instrument::Retries, [Label::Reason(reason)], 1.0);
+    }
+
+    pub(crate) fn looked_up(&self, time: Duration, failed: bool) {
+        let error = if failed { Label::ErrorType("lookup_failed") } else { Label::None };
+        self.measure(Instrument::DnsDuration, [error], time.as_secs_f64());
+    }
+
+    pub(crate) fn call_ended(
+        &self,
+        method: MethodLabel,
+        outcome: &Outcome,
+        report: &CallReport,
+        is_limited: bool,
+    ) {
+        let ending = outcome.ending;
         self.measure(Instrument::ActiveRequests, [], -1.0);
         let error = match (ending, report.status()) {
             (Ending::Failed(kind), _) => Label::ErrorType(kind.as_str()),
@@ -200,7 +216,7 @@ impl RouteSeries {
             labels,
             report.total().unwrap_or_default().as_secs_f64(),
         );
-        if let Some(time) = report.spent(Phase::Queue) {
+        if let Some(time) = report.spent(Phase::Queue).or(is_limited.then_some(Duration::ZERO)) {
             self.measure(Instrument::TimeInQueue, [], time.as_secs_f64());
         }
         if ending.is_timeout() {
@@ -211,9 +227,10 @@ impl RouteSeries {
         }
     }
 
-    pub(crate) fn limit_changed(&self, by: i64) {
-        if by != 0 {
-            self.measure(Instrument::Limit, [], by as f64);
+    pub(crate) fn figure_changed(&self, name: &'static str, by: f64) {
+        match name {
+            Figure::LIMIT => self.measure(Instrument::Limit, [], by),
+            name => self.measure(Instrument::LayerFigure, [Label::Figure(name)], by),
         }
     }
 
@@ -234,11 +251,10 @@ impl RouteSeries {
                     );
                 }
             }
-            SocketEvent::Opened { dns, .. } => {
-                self.measure(Instrument::Dials, [Label::Outcome("ok")], 1.0);
-                dns.into_iter()
-                    .for_each(|time| self.measure(Instrument::DnsDuration, [], time.as_secs_f64()));
+            SocketEvent::Opened { .. } => {
+                self.measure(Instrument::Dials, [Label::Outcome("ok")], 1.0)
             }
+            SocketEvent::Resolved { .. } => {}
             SocketEvent::DialFailed => {
                 self.measure(Instrument::Dials, [Label::Outcome("error")], 1.0)
             }

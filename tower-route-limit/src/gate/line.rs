@@ -1,21 +1,21 @@
 //! One lane of one route, as its gate sees it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tower_outbound_core::internal::{ExchangeEnd, Expiry, Moment};
+use tower_outbound_core::ErrorKind;
+use tower_outbound_core::kit::{Ending, Expiry, Moment, Outcome};
 
 use super::list::List;
-use super::occupancy::Occupancy;
-use crate::Fairness;
 use crate::adaptive::Controller;
-use crate::config::QueueConfig;
+use crate::config::{Fairness, QueueConfig};
 use crate::shed::Shedder;
 
 pub(super) struct Line {
-    pub(super) occupancy: Arc<Occupancy>,
-    /// A total or an adaptive limit has to see every call.
-    always_guarded: bool,
+    /// Changed only under the gate's lock, and read without it for the socket cap.
+    pub(super) limit: Arc<AtomicUsize>,
     configured_limit: usize,
+    pub(super) in_use: usize,
     pub(super) waiters: List,
     pub(super) max_queue: usize,
     pub(super) fairness: Fairness,
@@ -29,15 +29,14 @@ pub(super) struct Line {
 }
 
 impl Line {
-    pub(super) fn new(config: &QueueConfig, has_total: bool) -> Self {
+    pub(super) fn new(config: &QueueConfig) -> Self {
         let adaptive =
             config.adaptive.map(|bounds| Box::new(Controller::new(bounds, config.limit)));
         let limit = adaptive.as_ref().map_or(config.limit, |controller| controller.limit());
-        let always_guarded = has_total || adaptive.is_some();
         Self {
-            occupancy: Arc::new(Occupancy::new(limit, always_guarded)),
-            always_guarded,
+            limit: Arc::new(limit.into()),
             configured_limit: config.limit,
+            in_use: 0,
             waiters: List::EMPTY,
             max_queue: config.max_queue,
             fairness: config.fairness,
@@ -50,25 +49,20 @@ impl Line {
         }
     }
 
+    #[inline]
     pub(super) fn free(&self) -> usize {
-        self.occupancy.limit().saturating_sub(self.occupancy.in_use())
+        self.limit.load(Relaxed).saturating_sub(self.in_use)
     }
 
-    /// Whether the waiter `key`, or a newcomer, may take a slot. A fair line can have both a free
-    /// slot and waiters, for the moment until the call that freed it gets the lock.
+    /// Whether the waiter `key`, or a newcomer, may take a slot.
+    #[inline]
     pub(super) fn has_room_for(&self, key: Option<usize>) -> bool {
         self.free() > 0 && (self.fairness == Fairness::Unfair || self.waiters.first() == key)
     }
 
-    pub(super) fn unguard_if_calm(&self) {
-        if !self.always_guarded && self.waiters.len() == 0 {
-            self.occupancy.unguard();
-        }
-    }
-
     pub(super) fn configure_limit(&mut self, limit: usize) {
         if std::mem::replace(&mut self.configured_limit, limit) != limit {
-            self.occupancy.set_limit(self.adaptive.as_mut().map_or(limit, |it| it.restart(limit)));
+            self.limit.store(self.adaptive.as_mut().map_or(limit, |it| it.restart(limit)), Relaxed);
         }
     }
 
@@ -76,19 +70,24 @@ impl Line {
         self.shedder.as_mut()?.give_up_at(due?)
     }
 
-    /// Takes in how long an exchange took, and how it ended.
-    pub(super) fn learn(&mut self, end: &ExchangeEnd) {
-        if let (Some(shedder), Some(budget), Some(now)) = (&mut self.shedder, &end.budget, end.now)
-        {
-            shedder.record(end, budget);
-            if self.waiters.len() > 0 {
-                shedder.still_saturated(now);
+    /// Takes in how a call ended that `has_waited`, or `had_slot`, or both.
+    #[inline]
+    pub(super) fn learn(&mut self, end: &Outcome, has_waited: bool, had_slot: bool) {
+        if let (Some(shedder), Some(budget)) = (&mut self.shedder, &end.budget) {
+            use ErrorKind::{DeadlineExceeded, Shed};
+            if has_waited && matches!(end.ending, Ending::Failed(DeadlineExceeded | Shed)) {
+                shedder.lost(budget.head_by.length());
+            }
+            if had_slot {
+                shedder.record(end, budget);
+            }
+            if had_slot && self.waiters.len() > 0 {
+                shedder.still_saturated(end.now);
             }
         }
-        if let Some(limit) =
-            self.adaptive.as_mut().and_then(|it| it.record(end, self.occupancy.in_use()))
-        {
-            self.occupancy.set_limit(limit);
+        let adaptive = self.adaptive.as_mut().filter(|_| had_slot);
+        if let Some(limit) = adaptive.and_then(|it| it.record(end, self.in_use)) {
+            self.limit.store(limit, Relaxed);
         }
     }
 }
