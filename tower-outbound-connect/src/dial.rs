@@ -32,6 +32,11 @@ impl Guard for DialTimeout {
     }
 }
 
+/// The cap on a dial or lookup that `attempt` begins.
+pub fn dial_timeout(attempt: Option<&Attempt>) -> Duration {
+    attempt.and_then(|it| it.guard::<DialTimeout>(|_| true)).map_or(DEFAULT_TIMEOUT, |cap| cap.0)
+}
+
 /// One dial.
 #[derive(Debug)]
 pub struct Dial {
@@ -95,6 +100,11 @@ impl Dial {
     /// The address that the pool has chosen.
     pub fn address(&self) -> Option<SocketAddr> {
         self.address
+    }
+
+    /// Whether a `DialAddress` in the connector has made the connection.
+    pub fn has_used_address(&self) -> bool {
+        self.socket.is_counted_below.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     /// Whether it is hyper-util's, whose pool we cannot see.

@@ -35,9 +35,9 @@ pub mod shared {
 /// How our pool and our connector layers attach to dials and sockets. Not covered by semver.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::adapter::{AwaitedDial, Sending, Symptom};
+    pub use crate::adapter::{AwaitedDial, ReportedFuture, Sending, Symptom};
     pub use crate::connector::{Admission, DialHook, ReplicaFigures, ReplicaSource};
-    pub use crate::dial::{Dial, DialTimeout};
+    pub use crate::dial::{Dial, DialTimeout, dial_timeout};
     pub use crate::io::is_plain;
     pub use crate::socket::{Group, Lease, Socket, SocketEvent, SocketObserver, SocketStatus};
 }

@@ -200,6 +200,11 @@ impl Call {
         self.lock().has_returned(self.at)
     }
 
+    /// When the outermost layer began it.
+    pub fn started(&self) -> Moment {
+        self.lock()[Position::TOP].started
+    }
+
     /// The time that the call has, if a layer has given it any.
     #[inline]
     pub fn budget(&self) -> Option<Budget> {

@@ -2,18 +2,18 @@ use std::time::Duration;
 
 use http::Uri;
 use hyper::rt::{Read, Write};
-use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::Connection;
+use hyper_util::client::legacy::connect::dns::GaiResolver;
 use tower_deadline::DeadlineLayer;
 use tower_idempotent_retry::IdempotentRetryLayer;
 use tower_outbound_core::kit::or_panic;
 use tower_outbound_core::{BoxError, InvalidSetting};
+use tower_outbound_pool::{DialAddress, HyperBuilder, Pool, PoolBuilder};
 use tower_pool_metrics::PoolMetrics;
 use tower_route_limit::RouteLimitLayer;
 use tower_service::Service;
 
-use crate::transport::{self, Transport};
-use crate::{Client, OutboundLayer, connector};
+use crate::{Client, OutboundLayer, TcpKeepalive, connector};
 
 /// Builds a [`Client`]. Each layer is configured with its own methods.
 ///
@@ -29,9 +29,10 @@ use crate::{Client, OutboundLayer, connector};
 #[must_use]
 pub struct ClientBuilder {
     pub(crate) layers: OutboundLayer,
-    hyper: legacy::Builder,
+    pub(crate) pool: PoolBuilder,
+    keepalive: Option<TcpKeepalive>,
     /// The first setting that was made and needs a transport of ours.
-    transport_setting: Option<&'static str>,
+    pub(crate) transport_setting: Option<&'static str>,
     #[cfg(feature = "rustls")]
     tls: Option<rustls::ClientConfig>,
 }
@@ -40,7 +41,8 @@ impl ClientBuilder {
     pub(crate) fn new() -> Self {
         Self {
             layers: OutboundLayer::new(),
-            hyper: transport::default_builder(),
+            pool: Pool::builder(),
+            keepalive: Some(TcpKeepalive::default()),
             transport_setting: None,
             #[cfg(feature = "rustls")]
             tls: None,
@@ -79,16 +81,41 @@ impl ClientBuilder {
         self
     }
 
-    /// Configures hyper-util's client: `http2_only`, window sizes, pings and the like.
-    ///
-    /// Its idle timeout is ignored; set that on the [`limit`](Self::limit).
-    pub fn hyper(
-        mut self,
-        configure: impl FnOnce(&mut legacy::Builder) -> &mut legacy::Builder,
-    ) -> Self {
-        configure(&mut self.hyper);
-        self.transport_setting.get_or_insert("hyper");
+    /// Configures the pool: where addresses come from, and how restarts and outages are met.
+    pub fn pool(mut self, configure: impl FnOnce(PoolBuilder) -> PoolBuilder) -> Self {
+        self.pool = configure(self.pool);
+        self.transport_setting.get_or_insert("pool");
         self
+    }
+
+    /// Configures HTTP/1.1 and HTTP/2: `http2_only`, window sizes, pings and the like.
+    pub fn hyper(mut self, configure: impl FnOnce(&mut HyperBuilder) -> &mut HyperBuilder) -> Self {
+        self.transport_setting.get_or_insert("hyper");
+        self.pool(|pool| pool.hyper(configure))
+    }
+
+    /// Changes TCP keepalive, or turns it off. With a connector of your own, set it there.
+    #[track_caller]
+    pub fn tcp_keepalive(self, keepalive: Option<TcpKeepalive>) -> Self {
+        or_panic(self.try_tcp_keepalive(keepalive))
+    }
+
+    /// [`tcp_keepalive`](Self::tcp_keepalive), with an error in place of the panic.
+    pub fn try_tcp_keepalive(
+        mut self,
+        keepalive: Option<TcpKeepalive>,
+    ) -> Result<Self, InvalidSetting> {
+        let is_too_short =
+            |it: &TcpKeepalive| it.after.min(it.interval).as_secs() == 0 || it.probes == 0;
+        if keepalive.as_ref().is_some_and(is_too_short) {
+            return Err(InvalidSetting::new(
+                "tcp_keepalive",
+                "needs times of at least 1 s, and a probe",
+            ));
+        }
+        self.keepalive = keepalive;
+        self.transport_setting.get_or_insert("tcp_keepalive");
+        Ok(self)
     }
 
     /// Uses `config` for HTTPS, in place of the platform's roots. If it names no ALPN protocols,
@@ -101,14 +128,28 @@ impl ClientBuilder {
     }
 
     /// Builds the client. With the `rustls` feature it speaks HTTPS too.
-    pub fn build(self) -> Client {
-        self.build_with_connector(connector::tcp())
+    pub fn build(mut self) -> Client {
+        if !self.pool.has_resolver() {
+            self.pool = self.pool.resolver(GaiResolver::new());
+        }
+        let keepalive = std::mem::replace(&mut self.keepalive, Some(TcpKeepalive::default()));
+        self.build_with_connector(connector::tcp(keepalive))
     }
 
     /// Builds the client over any hyper connector: a proxy, a Unix socket, other TLS.
     ///
+    /// The connector is asked for each request's host, and is trusted to add TLS for `https`. We
+    /// add it instead if [`tls_config`](Self::tls_config) is set, if the connector returns a bare
+    /// TCP stream, or if the [`pool`](Self::pool) has a resolver or addresses. In that last case
+    /// the connector is asked for URIs such as `http://10.0.0.7:443`.
+    ///
     /// To have DNS, TCP and TLS timed apart, build it with [`TimedResolver`](crate::TimedResolver)
     /// and [`TimedTcp`](crate::TimedTcp).
+    ///
+    /// # Panics
+    ///
+    /// If [`tcp_keepalive`](Self::tcp_keepalive) was changed, which only the connector could apply.
+    #[track_caller]
     pub fn build_with_connector<C>(self, connector: C) -> Client
     where
         C: Service<Uri> + Clone + Send + Sync + 'static,
@@ -116,26 +157,29 @@ impl ClientBuilder {
         C::Error: Into<BoxError>,
         C::Future: Send,
     {
-        #[cfg(feature = "rustls")]
-        if self.tls.is_some() || tower_outbound_connect::internal::is_plain::<C::Response>() {
-            let connector = connector::https(connector, self.tls.clone());
-            return self.finish(connector);
+        if self.keepalive != Some(TcpKeepalive::default()) {
+            panic!(
+                "{}",
+                InvalidSetting::new("tcp_keepalive", "must be made on your own connector")
+            );
         }
-        self.finish(connector)
-    }
-
-    fn finish<C>(self, connector: C) -> Client
-    where
-        C: Service<Uri> + Clone + Send + Sync + 'static,
-        C::Response: Read + Write + Connection + Unpin + Send + 'static,
-        C::Error: Into<BoxError>,
-        C::Future: Send,
-    {
-        let Self { layers, hyper, .. } = self;
-        let transport = Transport::new(hyper, Duration::from_secs(3600), || {
-            layers.connector(connector.clone())
-        });
-        Client::from_parts(layers, transport)
+        let layers = self.layers;
+        let pool = (self.pool.connector_layer(layers.limit.connector_layer()))
+            .connector_layer(layers.metrics.connector_layer());
+        let lacks_tls =
+            pool.picks_addresses() || tower_outbound_connect::internal::is_plain::<C::Response>();
+        #[cfg(feature = "rustls")]
+        let pool = match self.tls {
+            None if !lacks_tls => pool.build(connector),
+            tls => pool.build(connector::https(DialAddress::new(connector), tls)),
+        };
+        #[cfg(not(feature = "rustls"))]
+        let pool = if lacks_tls {
+            pool.plain().build(DialAddress::new(connector))
+        } else {
+            pool.build(connector)
+        };
+        Client::from_parts(layers, pool)
     }
 
     /// The layers with these settings, for a service of your own.

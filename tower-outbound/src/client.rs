@@ -2,17 +2,18 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use http::{Request, Response, Uri};
 use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_outbound_core::{Error, HttpBody, RequestBody, ResponseBody};
+use tower_outbound_pool::{Pool, Transport};
 use tower_pool_metrics::PoolMetrics;
 use tower_route_limit::LimitHandle;
 use tower_service::Service;
 
 use crate::shared_stack::{SharedStack, StackFuture};
-use crate::transport::Transport;
 use crate::{ClientBuilder, OutboundLayer};
 
 /// An HTTP/1.1, HTTP/2 and gRPC client with the four layers around it.
@@ -28,6 +29,7 @@ pub struct Client(Arc<Parts>);
 struct Parts {
     layers: OutboundLayer,
     stack: SharedStack<Transport>,
+    pool: Pool,
 }
 
 impl Client {
@@ -41,8 +43,9 @@ impl Client {
         ClientBuilder::new()
     }
 
-    pub(crate) fn from_parts(layers: OutboundLayer, transport: Transport) -> Self {
-        Self(Arc::new(Parts { stack: SharedStack::new(layers.layer(transport)), layers }))
+    pub(crate) fn from_parts(layers: OutboundLayer, pool: Pool) -> Self {
+        let transport = pool.transport().clone();
+        Self(Arc::new(Parts { stack: SharedStack::new(layers.layer(transport)), layers, pool }))
     }
 
     /// Sends `request`, whose URI must be absolute. The call begins when the future is first polled.
@@ -67,6 +70,22 @@ impl Client {
     /// Does what `ServiceExt::ready` does, without needing the request's type to be named.
     pub async fn ready(&mut self) -> Result<&mut Self, Error> {
         Ok(self)
+    }
+
+    /// Opens what connections it takes to carry `calls` calls to `uri` at once, within the limit.
+    /// Over HTTP/2 that is usually one.
+    pub async fn warm(&self, uri: Uri, calls: usize) -> Result<(), Error> {
+        self.0.pool.warm(uri, calls).await
+    }
+
+    /// Turns new calls away, lets those that have begun end, and closes every socket. Whatever is
+    /// left after `limit` fails. Says whether all had ended in time.
+    pub async fn shutdown(&self, limit: Duration) -> bool {
+        let is_idle = || {
+            let total = self.metrics().snapshot().total;
+            total.in_flight + total.waiting.unwrap_or(0) == 0
+        };
+        self.0.pool.shutdown_when(limit, is_idle).await
     }
 
     /// The figures and findings of this client and its clones.

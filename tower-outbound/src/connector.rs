@@ -1,16 +1,33 @@
 //! The connector of a client that was not given one.
 
+use std::time::Duration;
+
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::dns::GaiResolver;
-use tower_outbound_connect::{TimedResolver, TimedTcp};
 
-type Tcp = TimedTcp<HttpConnector<TimedResolver<GaiResolver>>>;
+/// When the kernel probes a silent connection, so that it notices a peer that has vanished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TcpKeepalive {
+    /// The silence before the first probe. The default is 15 s.
+    pub after: Duration,
+    /// The time between probes. The default is 5 s.
+    pub interval: Duration,
+    /// How many may go unanswered. The default is 3.
+    pub probes: u32,
+}
 
-pub(crate) fn tcp() -> Tcp {
-    let mut http = HttpConnector::new_with_resolver(TimedResolver::new(GaiResolver::new()));
+impl Default for TcpKeepalive {
+    fn default() -> Self {
+        Self { after: Duration::from_secs(15), interval: Duration::from_secs(5), probes: 3 }
+    }
+}
+
+pub(crate) fn tcp(keepalive: Option<TcpKeepalive>) -> HttpConnector {
+    let mut http = HttpConnector::new();
     http.set_nodelay(true);
-    http.enforce_http(!cfg!(feature = "rustls"));
-    TimedTcp::new(http)
+    http.set_keepalive(keepalive.map(|it| it.after));
+    http.set_keepalive_interval(keepalive.map(|it| it.interval));
+    http.set_keepalive_retries(keepalive.map(|it| it.probes));
+    http
 }
 
 #[cfg(feature = "rustls")]

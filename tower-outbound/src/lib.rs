@@ -10,10 +10,10 @@ mod reqwest;
 #[cfg(feature = "serde")]
 mod settings;
 mod shared_stack;
-mod transport;
 
 pub use builder::ClientBuilder;
 pub use client::{Client, ResponseFuture};
+pub use connector::TcpKeepalive;
 #[cfg(feature = "tonic")]
 pub use layer::OutboundChannel;
 pub use layer::{Outbound, OutboundLayer};
@@ -25,6 +25,7 @@ pub use tower_deadline as deadline;
 pub use tower_deadline::{Deadline, InboundDeadlineLayer, Timeout};
 pub use tower_idempotent_retry as retry;
 pub use tower_idempotent_retry::{BodyFactory, Idempotency};
+pub use tower_outbound_pool as pool;
 pub use tower_pool_metrics as metrics;
 pub use tower_route_limit as limit;
 

@@ -18,6 +18,7 @@ use tower_outbound_core::{BoxError, Error, ErrorKind, Phase};
 
 use super::evidence::{Evidence, SocketEvidence, Transport};
 use super::legacy::{Capture, Probe};
+use super::reported::ReportedFuture;
 use super::symptom::{Symptom, dial_verdict};
 use crate::socket::{Lease, Socket};
 
@@ -87,6 +88,9 @@ impl Sending {
         head: &mut request::Parts,
         has_body: bool,
     ) -> Option<Arc<dyn Watch>> {
+        if future == TypeId::of::<ReportedFuture>() {
+            return None;
+        }
         let transport = transport_of(future);
         let captures = HAS_CONNECTOR || transport == Transport::HyperUtil;
         let capture = captures.then(|| Capture::new(&mut head.extensions)).flatten();

@@ -41,7 +41,7 @@ impl Lease {
     }
 
     /// Notes that a pool has given the socket to `call`, whatever state it is in.
-    pub(crate) fn new(socket: &Arc<Socket>, call: &Call) -> Self {
+    pub fn new(socket: &Arc<Socket>, call: &Call) -> Self {
         Self::take(socket, Some(call), false).expect("only `try_new` refuses")
     }
 

@@ -56,5 +56,7 @@ async fn a_request_that_kills_its_socket_gets_one_free_resend_on_a_new_one() {
         let mut runs = upstream.received();
         runs.retain(|seen| seen.path() == "/fatal");
         assert_eq!((runs.len(), error.attempts()), (4, 4), "{setup:?}");
+        // hyper-util hands out whichever socket comes free first.
+        assert!(setup.hyper_util || runs[1].index_on_connection == 0);
     }
 }

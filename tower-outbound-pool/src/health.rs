@@ -1,0 +1,181 @@
+//! What one replica's calls say about it. A pure state machine.
+
+use std::time::Duration;
+
+use tower_outbound_core::kit::Moment;
+
+/// Differences in latency below this are noise.
+const LATENCY_FLOOR: f64 = 0.001;
+/// A latency that nothing confirms halves at this interval, so that a slow replica is tried again.
+const LATENCY_HALF_LIFE: f64 = 5.0;
+
+/// For this long after a failure a replica counts as slow, or one that fails fast would draw calls.
+const FAILURE_SHADOW: Duration = Duration::from_secs(1);
+const FAILURE_FACTOR: f64 = 10.0;
+
+/// A silent replica gets another call after this long, and then twice as long. It may only be busy
+/// with a slow endpoint.
+const SILENCE_RETEST: Duration = Duration::from_secs(1);
+
+/// The ejection test asks whether a replica fails this share of the calls that its peers serve.
+const BAD_SHARE: f64 = 0.3;
+/// The log of the odds at which it is ejected. Among healthy peers, three failures reach it.
+const EJECTION_ODDS: f64 = 9.0;
+
+const FIRST_EJECTION: Duration = Duration::from_secs(1);
+const LONGEST_EJECTION: Duration = Duration::from_secs(30);
+const TRIALS: u32 = 5;
+
+/// A moving average of latencies in seconds, which one outlier cannot move far.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Average(Option<f64>);
+
+impl Average {
+    pub(crate) fn add(&mut self, sample: Duration, weight: f64) {
+        let sample = sample.as_secs_f64().max(LATENCY_FLOOR);
+        self.0 = Some(self.0.map_or(sample, |it| it + weight * (sample.min(4.0 * it) - it)));
+    }
+
+    pub(crate) fn get(self) -> Option<Duration> {
+        self.0.map(Duration::from_secs_f64)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Standing {
+    #[default]
+    Healthy,
+    /// Left out until then. After that it gets one call at a time, until it has passed enough.
+    Ejected { until: Moment, passed: u32 },
+}
+
+/// The calls that were sent since the last answer.
+#[derive(Clone, Copy, Debug)]
+struct Silence {
+    first: Moment,
+    last: Moment,
+    calls: u32,
+}
+
+/// How a replica's peers are doing.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Peers {
+    pub(crate) failure_rate: f64,
+    /// The latest call of at least one of them succeeded.
+    pub(crate) any_works: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Health {
+    /// Calls that wait for their response head.
+    pub(crate) pending: u32,
+    pub(crate) calls: u64,
+    pub(crate) failures: u64,
+    pub(crate) latency: Average,
+    pub(crate) failure_rate: f64,
+    pub(crate) standing: Standing,
+    sampled_at: Option<Moment>,
+    silence: Option<Silence>,
+    /// When its latest call failed, unless that call succeeded.
+    failed_at: Option<Moment>,
+    /// Evidence that it is worse than its peers: a cumulative sum of log likelihood ratios.
+    evidence: f64,
+    /// When its latest ejection ended, and how long that was.
+    last_ejection: Option<(Moment, Duration)>,
+}
+
+impl Health {
+    pub(crate) fn sent(&mut self, now: Moment) {
+        self.pending += 1;
+        let silence = self.silence.get_or_insert(Silence { first: now, last: now, calls: 0 });
+        (silence.last, silence.calls) = (now, silence.calls + 1);
+    }
+
+    /// A call has ceased to wait for its head.
+    pub(crate) fn settled(&mut self, is_answered: bool) {
+        self.pending -= 1;
+        self.silence.take_if(|_| is_answered || self.pending == 0);
+    }
+
+    pub(crate) fn has_been_silent_since(&self, at: Moment) -> bool {
+        self.silence.is_some_and(|silence| silence.first <= at)
+    }
+
+    pub(crate) fn took(&mut self, time: Duration, now: Moment) {
+        let age = self.sampled_at.replace(now).map_or(0.0, |at| (now - at).as_secs_f64());
+        self.latency.add(time, (age / LATENCY_HALF_LIFE).clamp(0.25, 1.0));
+    }
+
+    /// It has answered nothing at all for `time`, which is no outlier.
+    pub(crate) fn was_silent(&mut self, time: Duration, now: Moment) {
+        self.latency = Average::default();
+        self.took(time, now);
+    }
+
+    pub(crate) fn succeeded(&mut self, now: Moment) {
+        self.calls += 1;
+        self.failure_rate *= 0.95;
+        self.failed_at = None;
+        if self.evidence > 0.0 {
+            self.evidence = (self.evidence + (1.0 - BAD_SHARE).ln()).max(0.0);
+        }
+        if let Standing::Ejected { until, passed } = &mut self.standing {
+            *passed += u32::from(now >= *until);
+            if *passed == TRIALS {
+                (self.standing, self.failure_rate) = (Standing::Healthy, 0.0);
+            }
+        }
+    }
+
+    /// A failure counts for less the more its peers fail too, and for nothing if they always do.
+    pub(crate) fn failed(&mut self, peers: Peers, now: Moment) {
+        (self.calls, self.failures) = (self.calls + 1, self.failures + 1);
+        self.failure_rate += 0.05 * (1.0 - self.failure_rate);
+        self.failed_at = Some(now);
+        let usual = peers.failure_rate.max(0.01);
+        self.evidence += ((usual + (1.0 - usual) * BAD_SHARE) / usual).ln();
+        let is_bad = match self.standing {
+            Standing::Healthy => self.evidence >= EJECTION_ODDS,
+            Standing::Ejected { until, .. } => now >= until,
+        };
+        if is_bad && peers.any_works {
+            self.eject(now);
+        }
+    }
+
+    fn eject(&mut self, now: Moment) {
+        let recent = self.last_ejection.filter(|(ended, _)| now < *ended + 2 * LONGEST_EJECTION);
+        let length = recent.map_or(FIRST_EJECTION, |(_, last)| (3 * last).min(LONGEST_EJECTION));
+        self.standing = Standing::Ejected { until: now + length, passed: 0 };
+        (self.last_ejection, self.evidence) = (Some((now + length, length)), 0.0);
+    }
+
+    pub(crate) fn works(&self) -> bool {
+        self.standing == Standing::Healthy && self.calls > 0 && self.failed_at.is_none()
+    }
+
+    /// Whether a call should be its next trial. One that cannot be repeated is risked only when no
+    /// other has come for a second.
+    pub(crate) fn wants_trial(&self, is_repeatable: bool, now: Moment) -> bool {
+        let Standing::Ejected { until, .. } = self.standing else { return false };
+        self.pending == 0 && now >= if is_repeatable { until } else { until + FIRST_EJECTION }
+    }
+
+    /// How long a call would probably take, in seconds. `typical` is the route's latency.
+    pub(crate) fn expected_latency(&self, typical: Average, now: Moment) -> f64 {
+        let typical = typical.0.unwrap_or(LATENCY_FLOOR);
+        let mut expected = match self.latency.0.zip(self.sampled_at) {
+            Some((own, at)) if own > typical => {
+                typical.max(own * (-(now - at).as_secs_f64() / LATENCY_HALF_LIFE).exp2())
+            }
+            own => own.map_or(typical, |(own, _)| own),
+        };
+        if let Some(Silence { first, last, calls }) = self.silence
+            && now < last + SILENCE_RETEST * (1 << (calls - 1).min(5))
+        {
+            expected = expected.max((now - first).as_secs_f64());
+        }
+        let has_just_failed = self.failed_at.is_some_and(|at| now < at + FAILURE_SHADOW);
+        if has_just_failed { expected.max(typical) * FAILURE_FACTOR } else { expected }
+    }
+}
