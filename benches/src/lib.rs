@@ -4,5 +4,6 @@ pub mod memory;
 pub mod peers;
 mod race;
 pub mod rows;
+pub mod server;
 
 pub use race::{Contestant, Race, verdict, wanted};

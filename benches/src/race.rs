@@ -1,12 +1,13 @@
 use std::fmt;
 use std::hint::black_box;
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, poll_fn};
 use http::Response;
 use http_body::Body;
 use http_body_util::BodyExt;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::{Builder, Runtime};
 use tower::Service;
 
@@ -66,6 +67,7 @@ impl fmt::Debug for Contestant {
 pub struct Race {
     /// The runtime that the calls run on.
     pub runtime: Runtime,
+    clock: ClockId,
 }
 
 impl Race {
@@ -77,7 +79,13 @@ impl Race {
                 .enable_all()
                 .build()
                 .expect("a runtime"),
+            clock: ClockId::Monotonic,
         }
+    }
+
+    /// The same, timed by the CPU that this process uses.
+    pub fn of_cpu(threads: usize) -> Self {
+        Self { clock: ClockId::ProcessCPUTime, ..Self::new(threads) }
     }
 
     /// For each contestant, the nanoseconds in which each of `tasks` tasks makes one call: the
@@ -105,10 +113,11 @@ impl Race {
 
     fn time(&self, contestant: &Contestant, tasks: usize, calls: usize) -> Duration {
         let work: Vec<_> = (0..tasks).map(|_| contestant.calls(calls)).collect();
-        let began = Instant::now();
+        let now = || Duration::try_from(clock_gettime(self.clock)).expect("a positive time");
+        let began = now();
         let running: Vec<_> = work.into_iter().map(|work| self.runtime.spawn(work)).collect();
         self.runtime.block_on(futures_util::future::try_join_all(running)).expect("no panic");
-        began.elapsed()
+        now() - began
     }
 }
 

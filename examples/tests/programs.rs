@@ -43,7 +43,7 @@ async fn the_tour_shows_a_socket_cap_and_no_duplicate_order() {
 #[tokio::test]
 async fn a_short_soak_breaks_no_promise() {
     let (code, output) = run(env!("CARGO_BIN_EXE_soak"), &["--calls", "5000"]).await;
-    assert!(code == Some(0) && output.matches("held:").count() == 5, "{output}");
+    assert!(code == Some(0) && output.matches("held:").count() == 6, "{output}");
 }
 
 #[tokio::test]

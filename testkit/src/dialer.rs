@@ -36,6 +36,10 @@ impl Dialer {
         }
     }
 
+    pub(crate) fn counted_by(self, sockets: &Gauge) -> Self {
+        Self { sockets: sockets.clone(), ..self }
+    }
+
     /// Sends later dials to `upstream`, as a change in DNS would.
     pub fn redirect(&self, upstream: &Upstream) {
         self.target.lock().unwrap().0 = upstream.clone();

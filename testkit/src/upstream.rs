@@ -101,6 +101,14 @@ impl Server {
 impl Upstream {
     /// Speaks HTTP/1.1 and HTTP/2, in memory until told to [`listen`](Self::listen).
     pub fn new(script: impl Fn(&Received) -> Reply + Send + Sync + 'static) -> Self {
+        Self::with_streams(200, script)
+    }
+
+    /// The same, with a limit on the streams of an HTTP/2 connection.
+    pub fn with_streams(
+        streams: u32,
+        script: impl Fn(&Received) -> Reply + Send + Sync + 'static,
+    ) -> Self {
         let (script, log): (Arc<Script>, _) = (Arc::new(script), Log::default());
         let shared_log = log.clone();
         let upstream = Self::raw(move |connection, io| {
@@ -110,7 +118,8 @@ impl Upstream {
                 log.clone().answer(script.clone(), (connection, served.total() - 1), request)
             });
             async move {
-                let builder = auto::Builder::new(TokioExecutor::new());
+                let mut builder = auto::Builder::new(TokioExecutor::new());
+                builder.http2().max_concurrent_streams(streams);
                 _ = builder.serve_connection(TokioIo::new(io), service).await;
             }
         });

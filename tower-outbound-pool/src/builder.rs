@@ -73,7 +73,7 @@ impl PoolBuilder {
     }
 
     /// Takes the replicas of `route` from your own discovery. Each item is the whole list, and
-    /// takes effect within 100 ms. An empty one is passed over, like a lookup that fails.
+    /// holds from the next call on. An empty one is passed over, like a lookup that fails.
     #[track_caller]
     pub fn discover(
         self,

@@ -34,6 +34,8 @@ pub(crate) struct Outage {
     /// The first and the latest time that every address had failed.
     failing: Option<(Moment, Moment)>,
     last_dial: Option<Moment>,
+    /// When waiting calls were last given up, or one was sent to test the route.
+    judged_at: Option<Moment>,
 }
 
 impl Outage {
@@ -56,10 +58,11 @@ impl Outage {
         }
     }
 
-    /// Every address has failed.
-    pub(crate) fn failed(&mut self, rules: &OutageRules, now: Moment) {
+    /// Every address has failed. A restart refuses dials, and does not let them time out.
+    pub(crate) fn failed(&mut self, is_timeout: bool, rules: &OutageRules, now: Moment) {
         self.failing.get_or_insert((now, now)).1 = now;
-        self.was_working &= !self.is_unreachable(rules, now);
+        self.hung_at.take_if(|at| !is_timeout && now < *at);
+        self.was_working &= !is_timeout && !self.is_unreachable(rules, now);
     }
 
     pub(crate) fn is_failing(&self) -> bool {
@@ -74,16 +77,23 @@ impl Outage {
     pub(crate) fn is_unreachable(&self, rules: &OutageRules, now: Moment) -> bool {
         let limit = rules.unreachable_after.max(rules.restart_wait);
         self.failing.is_some_and(|(first, latest)| latest >= first + limit)
-            || self
-                .hung_at
-                .is_some_and(|at| now >= at && (!self.is_restarting() || now >= at + limit))
+            || self.hung_at.is_some_and(|at| now >= at)
     }
 
-    pub(crate) fn verdict(&self, rules: &OutageRules, now: Moment) -> Verdict {
-        match self.last_dial.filter(|_| self.is_unreachable(rules, now)).map(|at| now - at) {
-            None => Verdict::Wait,
-            Some(age) if age > STALE_AFTER * rules.probe_interval => Verdict::Test,
-            Some(age) => Verdict::Fail { start_probe: age >= rules.probe_interval },
+    /// The calls that were waiting for its dials have been given up.
+    pub(crate) fn gave_up(&mut self, now: Moment) {
+        self.judged_at = Some(now);
+    }
+
+    pub(crate) fn verdict(&mut self, rules: &OutageRules, now: Moment) -> Verdict {
+        let is_older = |at: Option<Moment>, age| at.is_none_or(|at| now >= at + age);
+        if !self.is_unreachable(rules, now) {
+            Verdict::Wait
+        } else if is_older(self.last_dial.max(self.judged_at), STALE_AFTER * rules.probe_interval) {
+            self.judged_at = Some(now);
+            Verdict::Test
+        } else {
+            Verdict::Fail { start_probe: is_older(self.last_dial, rules.probe_interval) }
         }
     }
 }

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{BoxStream, StreamExt};
 use hyper_util::client::legacy::connect::dns::Name;
 use tokio::sync::{Mutex, watch};
-use tower_outbound_core::BoxError;
+use tower_outbound_core::{BoxError, internal};
 use tower_service::Service;
 
 type Answer = Result<Vec<SocketAddr>, BoxError>;
@@ -51,13 +51,35 @@ impl Source {
 
     /// The addresses of `host`. One with no port of its own gets `port`.
     pub(crate) async fn look_up(&self, host: &str, port: u16) -> Answer {
-        let mut addresses = match (self, host.trim_matches(['[', ']']).parse::<IpAddr>()) {
+        let addresses = match (self, host.trim_matches(['[', ']']).parse::<IpAddr>()) {
             (Self::Discovery(discovery), _) => discovery.latest().await,
             (Self::Resolver(_), Ok(literal)) => vec![(literal, port).into()],
             (Self::Resolver(resolve), Err(_)) => resolve(host.parse()?).await?,
         };
-        addresses.iter_mut().filter(|it| it.port() == 0).for_each(|it| it.set_port(port));
-        if addresses.is_empty() { Err("the host has no address".into()) } else { Ok(addresses) }
+        with_port(addresses, port).ok_or_else(|| "the host has no address".into())
+    }
+
+    /// Follows it, if it announces its changes.
+    pub(crate) fn changes(&self) -> Option<Changes> {
+        let Self::Discovery(discovery) = self else { return None };
+        Some(Changes(internal::Mutex::new(discovery.receiver.clone())))
+    }
+}
+
+fn with_port(mut addresses: Vec<SocketAddr>, port: u16) -> Option<Vec<SocketAddr>> {
+    addresses.iter_mut().filter(|it| it.port() == 0).for_each(|it| it.set_port(port));
+    Some(addresses).filter(|it| !it.is_empty())
+}
+
+/// One origin's view of a [`Discovery`].
+pub(crate) struct Changes(internal::Mutex<watch::Receiver<Option<Vec<SocketAddr>>>>);
+
+impl Changes {
+    /// The list, if there is a new one.
+    pub(crate) fn next(&self, port: u16) -> Option<Vec<SocketAddr>> {
+        let mut receiver = self.0.lock();
+        receiver.has_changed().ok().filter(|has_changed| *has_changed)?;
+        with_port(receiver.borrow_and_update().clone()?, port)
     }
 }
 

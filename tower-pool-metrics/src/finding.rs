@@ -20,6 +20,18 @@ pub struct Finding {
 #[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum FindingKind {
+    /// No connection can be made.
+    Unreachable,
+    /// One of the route's addresses fails, is slow or cannot be reached, while others work.
+    BadReplica,
+    /// The upstream answers with errors of its own, or drops connections.
+    UpstreamFailing,
+    /// The upstream asks for fewer calls.
+    Throttled,
+    /// The breaker turns calls away.
+    BreakerOpen,
+    /// Long-lived responses hold the slots.
+    StreamsHoldSlots,
     /// Responses that nobody reads hold slots and sockets.
     UnreadResponses,
     /// Calls fail on pooled connections that the far side has closed.
@@ -30,6 +42,12 @@ pub enum FindingKind {
     Http2Fallback,
     /// So many calls fail that retries have used up their budget.
     RetryBudgetExhausted,
+    /// Calls wait because the server allows few HTTP/2 streams, and no further socket may be opened.
+    StreamLimit,
+    /// The rate limit makes calls wait or fail.
+    RateHoldsBack,
+    /// Calls wait in another layer of this process.
+    LocalWait,
     /// Slow calls hold the slots while fast ones wait.
     SlowCallsStarveFast,
     /// Most calls pay for a connection of their own.
@@ -43,6 +61,15 @@ pub enum FindingKind {
 impl fmt::Display for FindingKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::Unreachable => "the upstream is unreachable",
+            Self::BadReplica => "a replica is bad",
+            Self::UpstreamFailing => "the upstream is failing",
+            Self::Throttled => "the upstream is throttling calls",
+            Self::BreakerOpen => "the breaker is open",
+            Self::StreamsHoldSlots => "streams hold the slots",
+            Self::StreamLimit => "calls wait at the server's limit on streams",
+            Self::RateHoldsBack => "the rate limit holds calls back",
+            Self::LocalWait => "calls wait in a layer of ours",
             Self::UnreadResponses => "responses are held unread",
             Self::StaleConnections => "idle connections go stale",
             Self::SlowDns => "DNS is slow",

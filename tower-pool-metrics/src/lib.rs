@@ -5,6 +5,7 @@ mod diagnose;
 mod export;
 mod figures;
 mod finding;
+mod labels;
 mod observer;
 mod pool_metrics;
 mod registry;

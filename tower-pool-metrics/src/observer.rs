@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use http::HeaderMap;
 use tower_outbound_core::Phase;
 use tower_outbound_core::kit::{Call, Event, Guard, Interest, Outcome};
 
@@ -34,6 +35,11 @@ impl Observer {
         Self { key: stats.call_began(call), stats, method, span, waits: AtomicI32::new(0) }
     }
 
+    /// A call made on this one's behalf may have an observer of its own.
+    fn is_nearest_to(&self, call: &Call) -> bool {
+        call.guard::<Self>(|_| true).is_none_or(|it| std::ptr::eq(&*it, self))
+    }
+
     fn count_wait(&self, change: i32) {
         let before = self.waits.fetch_add(change, Relaxed);
         if (before > 0) != (before + change > 0) {
@@ -57,8 +63,7 @@ impl Guard for Observer {
     }
 
     fn event(&self, call: &Call, event: Event) {
-        // A call made on this one's behalf may have an observer of its own.
-        let is_nearest = || call.guard::<Self>(|_| true).is_none_or(|it| std::ptr::eq(&*it, self));
+        let is_nearest = || self.is_nearest_to(call);
         match event {
             Event::Waiting(waits) => self.count_wait(if waits { 1 } else { -1 }),
             Event::StaleConnection if is_nearest() => self.stats.count_stale(),
@@ -70,7 +75,17 @@ impl Guard for Observer {
         }
     }
 
+    fn sending(&self, attempt: &Call, headers: &mut HeaderMap) {
+        if self.is_nearest_to(attempt) {
+            self.span.attempt(attempt, headers);
+        }
+    }
+
     fn interest(&self) -> Interest {
-        Interest::INHERIT
+        if self.span.is_recorded() {
+            Interest::INHERIT | Interest::SENDS
+        } else {
+            Interest::INHERIT
+        }
     }
 }

@@ -123,6 +123,25 @@ impl PoolMetrics {
         })
     }
 
+    /// Whether each attempt's span has the URL, without user info or query. The default is no.
+    #[cfg(feature = "tracing")]
+    #[track_caller]
+    pub fn trace_urls(self, has_urls: bool) -> Self {
+        self.change("trace_urls", |config| config.tracing.has_urls = has_urls)
+    }
+
+    /// Has `propagator` put the context of each attempt's span into that attempt's headers.
+    #[cfg(feature = "tracing-opentelemetry")]
+    #[track_caller]
+    pub fn propagate_trace(
+        self,
+        propagator: impl opentelemetry::propagation::TextMapPropagator + Send + Sync + 'static,
+    ) -> Self {
+        self.change("propagate_trace", |config| {
+            config.tracing.propagator = Some(Arc::new(propagator))
+        })
+    }
+
     fn registry(&self) -> &Arc<Registry> {
         self.registry.hand_out(|| Registry::new(self.config.clone()))
     }

@@ -15,6 +15,7 @@ use tower_outbound_core::{RequestBody, Route};
 use crate::export::{Exporter, OTHER, Sink};
 use crate::observer::Observer;
 use crate::route::{Overflow, RouteStats};
+use crate::span::Tracing;
 use crate::view::View;
 
 /// A full table looks for idle routes to forget at most this often.
@@ -28,6 +29,7 @@ pub(crate) struct Config {
     pub(crate) slow_threshold: Duration,
     pub(crate) expect_http2: Vec<Route>,
     pub(crate) route_by: RouteBy,
+    pub(crate) tracing: Tracing,
     pub(crate) sinks: Vec<Arc<dyn Sink>>,
 }
 
@@ -40,13 +42,14 @@ impl Default for Config {
             slow_threshold: Duration::from_secs(1),
             expect_http2: Vec::new(),
             route_by: RouteBy::default(),
+            tracing: Tracing::default(),
             sinks: Vec::new(),
         }
     }
 }
 
 pub(crate) struct Registry {
-    config: Config,
+    pub(crate) config: Config,
     table: RouteTable<RouteStats>,
     overflow: Arc<Overflow>,
     exporter: Exporter,

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tower_outbound_connect::internal::{ReplicaSource, Socket, SocketEvent, SocketObserver};
+use tower_outbound_connect::internal::{
+    ReplicaFigures, ReplicaSource, Socket, SocketEvent, SocketObserver,
+};
 use tower_outbound_core::internal::{Mutex, MutexGuard};
 use tower_outbound_core::kit::{Call, Figure, Moment, Outcome, RouteState};
 use tower_outbound_core::{CallReport, Route};
@@ -16,6 +18,9 @@ use crate::stripe::Stripe;
 use crate::striped::Striped;
 use crate::tally::{Tally, bump};
 use crate::view::{SocketGauges, View};
+
+/// Gauges that seldom change are written at this interval, so that no recorder takes them for idle.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a route needs in order to be forgotten without its counts being lost.
 pub(crate) struct Overflow {
@@ -51,6 +56,8 @@ struct Gauges {
     sockets: Mutex<SocketGauges>,
     /// The layers' figures as last exported.
     exported: Mutex<Figures>,
+    /// The same for the number of replicas in each state.
+    exported_replicas: Mutex<Figures>,
 }
 
 impl RouteStats {
@@ -106,6 +113,10 @@ impl RouteStats {
             is_limited |= figure.name == Figure::LIMIT;
             has_changed |= stripe.figures.note(figure, began) != 0.0;
         }
+        let is_refresh_due = self.series.is_some() && stripe.refresh_at.is_none_or(|at| now >= at);
+        if is_refresh_due {
+            stripe.refresh_at = Some(now + REFRESH_INTERVAL);
+        }
         let tally = stripe.tally_at(now, self.half_window);
         tally.arrive(began, now, self.half_window);
         // Demand peaks just before some call ends, or else now, which `view` sees.
@@ -113,12 +124,39 @@ impl RouteStats {
         drop(stripe);
         if let Some(series) = &self.series {
             series.call_ended(method, outcome, report, is_limited);
-            for figure in call.figures().filter(|_| has_changed) {
-                let change = self.gauges.exported.lock().note(figure, began);
+            for figure in call.figures().filter(|_| has_changed || is_refresh_due) {
+                // Whole numbers, since not every exporter adds up fractions.
+                let change = self
+                    .gauges
+                    .exported
+                    .lock()
+                    .note(Figure { value: figure.value.round(), ..figure }, began);
                 series.figure_changed(figure.name, change);
+            }
+            if is_refresh_due {
+                self.export_replicas(series, now);
             }
         }
         true
+    }
+
+    /// Each replica, and whether the route counts as unreachable.
+    fn replicas(&self) -> (Vec<ReplicaFigures>, bool) {
+        let sources = self.replicas.lock().clone();
+        let each = sources.iter().filter_map(|it| Some(it.upgrade()?.replicas()));
+        each.fold((Vec::new(), false), |all, own| ([all.0, own.0].concat(), all.1 || own.1))
+    }
+
+    fn export_replicas(&self, series: &RouteSeries, now: Moment) {
+        let (replicas, mut counts) =
+            (self.replicas().0, self.gauges.exported_replicas.lock().sums());
+        counts.values_mut().for_each(|count| *count = 0.0);
+        replicas.iter().for_each(|replica| *counts.entry(replica.state).or_default() += 1.0);
+        for (name, value) in counts {
+            let change =
+                self.gauges.exported_replicas.lock().note(Figure { name, part: 0, value }, now);
+            series.replicas_changed(name, change);
+        }
     }
 
     pub(crate) fn waiting_changed(&self, by: i64) {
@@ -159,13 +197,7 @@ impl RouteStats {
         view.recent.peak_demand = view.recent.peak_demand.max(view.live);
         view.sockets = sockets_known.then(|| *self.gauges.sockets.lock());
         calls.iter().for_each(|call| view.look_at(call, now, self.half_window));
-        let sources = self.replicas.lock().clone();
-        for (replicas, is_unreachable) in
-            sources.iter().filter_map(|it| Some(it.upgrade()?.replicas()))
-        {
-            view.replicas.extend(replicas);
-            view.is_unreachable |= is_unreachable;
-        }
+        (view.replicas, view.is_unreachable) = self.replicas();
         view
     }
 
@@ -207,6 +239,8 @@ impl Drop for RouteStats {
         if let Some(series) = &self.series {
             let exported = self.gauges.exported.lock().sums();
             exported.into_iter().for_each(|(name, value)| series.figure_changed(name, -value));
+            let replicas = self.gauges.exported_replicas.lock().sums();
+            replicas.into_iter().for_each(|(state, count)| series.replicas_changed(state, -count));
         }
         if let Some(overflow) = &self.overflow {
             self.stripes

@@ -50,7 +50,8 @@ impl Policy for MetricsPolicy {
         request: &mut Request<RequestBody>,
     ) -> Action<CallSpan> {
         let (stats, method) = (self.0.stats_of(call, request), MethodLabel::of(request.method()));
-        let span = CallSpan::new(stats.route(), method.as_str());
+        let span =
+            CallSpan::new(&self.0.config.tracing, stats.route(), method.as_str(), request.uri());
         call.hold(Arc::new(Observer::new(stats, call, method, span.clone())));
         Action::go(span)
     }

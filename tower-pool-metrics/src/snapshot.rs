@@ -48,8 +48,14 @@ pub struct RouteSnapshot {
     pub calls: u64,
     /// Calls that were dropped before their response arrived.
     pub cancelled: u64,
-    /// Failed calls, by [`ErrorKind`](crate::ErrorKind).
+    /// Failed calls, by [`ErrorKind`](crate::ErrorKind), or by a gRPC code that is not the caller's
+    /// own mistake, such as `UNAVAILABLE`.
     pub errors: BTreeMap<&'static str, u64>,
+    /// Calls that the upstream failed: with a 5xx or its gRPC equivalent, a lost connection or a
+    /// timeout. A 404 is not among them, nor is a call that never got past our own queues.
+    pub upstream_failures: u64,
+    /// Calls that ended in 429 or `RESOURCE_EXHAUSTED`.
+    pub throttled: u64,
     /// The errors with which a layer turned calls away. Needs such a layer.
     pub rejections: Option<BTreeMap<&'static str, u64>>,
     /// The errors that were timeouts, by the [`Phase`](crate::Phase) in which time ran out.
@@ -78,7 +84,8 @@ pub struct RouteSnapshot {
 pub struct Replica {
     /// Where it is.
     pub address: SocketAddr,
-    /// `healthy`, `ejected`, `trial`, `unreachable` or `leaving`.
+    /// `healthy`, `ejected`, `trial`, `unreachable`, `leaving`, or `fallback` if its address
+    /// family is not the one in use.
     pub state: &'static str,
     /// Attempts that wait for its answer.
     pub in_flight: u64,
@@ -187,6 +194,8 @@ impl RouteSnapshot {
             calls: counts.calls,
             cancelled: counts.cancelled,
             errors: counts.errors,
+            upstream_failures: counts.upstream_failures,
+            throttled: counts.throttled,
             rejections: (limited || !counts.rejections.is_empty()).then_some(counts.rejections),
             expiries: counts.expiries,
             retries: retrying.then_some(counts.retries),

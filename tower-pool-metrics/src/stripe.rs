@@ -15,6 +15,7 @@ pub(crate) struct Stripe {
     /// The calls in flight that began on this thread.
     pub(crate) calls: Slab<Call>,
     pub(crate) figures: Figures,
+    pub(crate) refresh_at: Option<Moment>,
     /// Each covers half a window. What leaves `previous` is added to `older`.
     current: Tally,
     previous: Tally,

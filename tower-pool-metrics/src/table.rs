@@ -67,11 +67,14 @@ fn details(route: &RouteSnapshot, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     });
     let open: BTreeMap<_, _> = open.into_iter().flatten().filter(|(_, count)| *count > 0).collect();
     let figures = route.figures.iter().filter(|(name, _)| **name != Figure::LIMIT);
+    let upstream = [("failed", route.upstream_failures), ("throttled", route.throttled)];
+    let upstream: BTreeMap<_, _> = upstream.into_iter().filter(|(_, count)| *count > 0).collect();
     let lines = [
         ("figures", figures.map(|(name, value)| format!("{name} {value}")).collect()),
         ("p50/p99", latency.collect()),
         ("open", counts(Some(&open))),
         ("closed", counts(sockets.map(|sockets| &sockets.closes))),
+        ("upstream", counts(Some(&upstream))),
         ("errors", counts(Some(&route.errors))),
         ("expired in", counts(Some(&route.expiries))),
         ("retries", counts(route.retries.as_ref())),

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 use http::Version;
-use tower_outbound_core::kit::{Ending, Moment, Outcome};
+use tower_outbound_core::kit::{Ending, Health, Moment, Outcome};
 use tower_outbound_core::{CallReport, ErrorKind, Phase, StopReason};
+
+use crate::labels::grpc_code;
 
 pub(crate) type ByLabel = BTreeMap<&'static str, u64>;
 
@@ -27,6 +29,17 @@ pub(crate) struct Counts {
     pub(crate) stale: u64,
     /// Timeouts of calls that spent most of their time waiting for the head.
     pub(crate) head_timeouts: u64,
+    /// The same in [`Phase::Send`].
+    pub(crate) send_timeouts: u64,
+    /// Calls that the upstream failed, and that it told to slow down.
+    pub(crate) upstream_failures: u64,
+    pub(crate) throttled: u64,
+    pub(crate) attempts: u64,
+    /// Attempts that got a server's error, or lost their connection.
+    pub(crate) failed_attempts: u64,
+    pub(crate) throttled_attempts: u64,
+    /// Calls that ended for lack of a connection.
+    pub(crate) unconnected: u64,
     pub(crate) dials: u64,
     pub(crate) dial_failures: u64,
     pub(crate) errors: ByLabel,
@@ -48,7 +61,8 @@ impl Counts {
             };
         }
         add!(
-            calls cancelled reused fresh http1 http2 retriable stale head_timeouts dials dial_failures;
+            calls cancelled reused fresh http1 http2 retriable stale head_timeouts send_timeouts dials dial_failures
+            upstream_failures throttled attempts failed_attempts throttled_attempts unconnected;
             errors rejections expiries retries refused_retries closes
         );
     }
@@ -153,13 +167,6 @@ impl Tally {
         Phase::ALL.iter().chain(self.waits.keys()).map(|phase| (*phase, self.phase(*phase)))
     }
 
-    /// The wait for the head, whether or not the transport shows its connections.
-    pub(crate) fn head(&self) -> Latency {
-        let mut head = self.phase(Phase::Head).clone();
-        head.add(self.phase(Phase::Send));
-        head
-    }
-
     /// Counts a call towards the rate of arrivals, unless it `began` longer ago than is `recent`.
     #[inline]
     pub(crate) fn arrive(&mut self, began: Moment, now: Moment, recent: Duration) {
@@ -189,6 +196,11 @@ impl Tally {
         counts.retriable += u64::from(report.stop_reason().is_some());
         if let Some(stop) = report.stop_reason().filter(|stop| *stop != StopReason::Final) {
             bump(&mut counts.refused_retries, stop.as_str());
+        }
+        counts.attempts += report.history().len() as u64;
+        let health = outcome.health();
+        if health != Health::Success || report.history().len() > 1 {
+            counts.count_trouble(outcome, health, report);
         }
         match outcome.ending {
             Ending::Answered => {}
@@ -226,6 +238,30 @@ impl Tally {
 
 impl Counts {
     #[cold]
+    fn count_trouble(&mut self, outcome: &Outcome, health: Health, report: &CallReport) {
+        self.upstream_failures += u64::from(health.is_failure());
+        self.throttled += u64::from(health == Health::Throttled);
+        self.unconnected += u64::from(health.is_failure() && outcome.phase.is_connecting());
+        // To its caller, a gRPC status is an error like any other.
+        if outcome.ending == Ending::Answered
+            && (health.is_failure() || health == Health::Throttled)
+        {
+            outcome
+                .grpc_status
+                .into_iter()
+                .for_each(|code| bump(&mut self.errors, grpc_code(code)));
+        }
+        for attempt in report.history() {
+            let health =
+                attempt.status.map(|status| Health::of_response(status, attempt.grpc_status));
+            let is_lost =
+                matches!(attempt.error, Some(ErrorKind::Transport | ErrorKind::ResponseBody));
+            self.failed_attempts += u64::from(is_lost || health.is_some_and(Health::is_failure));
+            self.throttled_attempts += u64::from(health == Some(Health::Throttled));
+        }
+    }
+
+    #[cold]
     fn fail(&mut self, kind: ErrorKind, report: &CallReport) {
         bump(&mut self.errors, kind.as_str());
         if kind.is_rejection() {
@@ -236,8 +272,8 @@ impl Counts {
             bump(&mut self.expiries, phase.as_str());
             let mostly_there =
                 report.spent(phase).map(|time| time.saturating_mul(2)) >= report.total();
-            self.head_timeouts +=
-                u64::from(matches!(phase, Phase::Head | Phase::Send) && mostly_there);
+            self.head_timeouts += u64::from(phase == Phase::Head && mostly_there);
+            self.send_timeouts += u64::from(phase == Phase::Send && mostly_there);
         }
     }
 }

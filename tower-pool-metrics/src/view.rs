@@ -8,7 +8,7 @@ use tower_outbound_core::kit::{Attempt, Call, Figure, Moment};
 use tower_outbound_core::{Phase, Route};
 
 use crate::figures::Figures;
-use crate::tally::{Counts, Tally};
+use crate::tally::{Counts, Latency, Tally};
 
 /// How many sockets have each status, for HTTP/1.1 and for HTTP/2. Signed, since events may cross.
 #[derive(Clone, Copy, Default)]
@@ -47,6 +47,8 @@ pub(crate) struct View {
     pub(crate) sockets: Option<SocketGauges>,
     /// For each response that nobody is reading, since how long.
     pub(crate) unread_for: Vec<Duration>,
+    /// For each response that is a stream, since how long.
+    pub(crate) streaming_for: Vec<Duration>,
     /// For each call past the queue, since how long.
     pub(crate) running_for: Vec<Duration>,
 }
@@ -64,6 +66,7 @@ impl View {
             is_unreachable: false,
             sockets: None,
             unread_for: Vec::new(),
+            streaming_for: Vec::new(),
             running_for: Vec::new(),
         }
     }
@@ -73,15 +76,33 @@ impl View {
         let began = now - report.total().unwrap_or_default();
         self.recent.arrive(began, now, recent);
         call.figures().for_each(|figure| _ = self.figures.note(figure, began));
-        if let Some(since) =
-            Attempt::latest(call).progress().unread_since.filter(|_| call.is_answered())
-        {
-            self.unread_for.push(now - since);
+        if call.is_answered() {
+            let attempt = Attempt::latest(call);
+            let unread_since = attempt.progress().unread_since;
+            self.unread_for.extend(unread_since.map(|since| now - since));
+            let has_no_end = attempt.budget().is_some_and(|budget| budget.end_by.is_none());
+            self.streaming_for
+                .extend(report.spent(Phase::Body).filter(|_| has_no_end || unread_since.is_none()));
         }
         if !matches!(report.phase(), Phase::Queue | Phase::Wait(_) | Phase::Backoff) {
             let waited = report.spent(Phase::Queue).unwrap_or_default();
             self.running_for.extend(report.total().map(|total| total.saturating_sub(waited)));
         }
+    }
+
+    /// Whether calls are seen to get their connection. Time in [`Phase::Send`] then lies before that.
+    pub(crate) fn shows_connections(&self) -> bool {
+        self.sockets.is_some() && self.recent.phase(Phase::Head).count() > 0
+    }
+
+    /// The wait for the head, and the calls that expired in it.
+    pub(crate) fn head(&self) -> (Latency, u64) {
+        let (mut head, counts) = (self.recent.phase(Phase::Head).clone(), &self.recent.counts);
+        if self.shows_connections() {
+            return (head, counts.head_timeouts);
+        }
+        head.add(self.recent.phase(Phase::Send));
+        (head, counts.head_timeouts + counts.send_timeouts)
     }
 
     pub(crate) fn limit(&self) -> Option<u64> {

@@ -5,6 +5,8 @@
 mod adaptive;
 mod hedging;
 mod overload;
+mod replicas;
+mod stable;
 mod world;
 
 use std::process::ExitCode;
@@ -32,6 +34,12 @@ fn main() -> ExitCode {
     }
     if benches::wanted("adaptive") {
         adaptive::run(&mut targets);
+    }
+    if benches::wanted("stable") {
+        stable::run(&mut targets);
+    }
+    if benches::wanted("replicas") {
+        replicas::run(&mut targets);
     }
     if targets.missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

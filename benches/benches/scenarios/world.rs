@@ -30,7 +30,7 @@ pub(crate) enum Work {
 pub(crate) const WORKLOADS: [Work; 3] = [Work::Uniform, Work::LogNormal, Work::TwoHumped];
 
 impl Work {
-    fn draw(self, rng: &mut Rng) -> f64 {
+    pub(crate) fn draw(self, rng: &mut Rng) -> f64 {
         let normal =
             (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
         match self {

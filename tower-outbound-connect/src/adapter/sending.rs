@@ -139,6 +139,7 @@ impl Sending {
 
     /// Notes that the transport is dialling for it. So a socket that it took earlier has failed it.
     pub fn dialling(self: Arc<Self>) -> AwaitedDial {
+        self.reached_pool();
         let mut state = self.state.lock();
         let earlier = state.lease.take();
         (state.changed_socket, state.pooled) = (state.changed_socket || earlier.is_some(), None);
@@ -147,12 +148,24 @@ impl Sending {
         AwaitedDial(Some(self))
     }
 
+    /// A pool dials or takes a socket as soon as it is polled. If that was not the first poll, a
+    /// service above the pool, such as a `Buffer`, has kept the request until now.
+    fn reached_pool(&self) {
+        let state = self.state.lock();
+        let was_kept = state.is_polled && state.evidence.transport == Transport::Unknown;
+        drop(state);
+        if was_kept && self.attempt.progress().phase == Phase::Send {
+            self.attempt.enter(Phase::Ready);
+        }
+    }
+
     /// Notes that the transport took `socket`. May be repeated.
     fn checked_out(&self, socket: &Arc<Socket>) {
         let is_it = |lease: &Lease| Arc::ptr_eq(lease.socket(), socket);
         if self.state.lock().lease.as_deref().is_some_and(is_it) {
             return;
         }
+        self.reached_pool();
         let lease = Arc::new(Lease::new(socket, &self.attempt));
         let mut state = self.state.lock();
         let (earlier, dialled) = (state.lease.replace(lease.clone()), state.dialled.take());

@@ -273,14 +273,13 @@ impl State {
         // A call fails only once every address has failed since it came.
         let oldest = self.replicas.listed().map(|it| it.dial_failure.map(|it| it.order)).min();
         if let Some(Some(oldest)) = oldest {
-            self.outage.failed(&self.config.outage, now);
+            self.outage.failed(error.is_timeout(), &self.config.outage, now);
             if self.last_failure.as_ref().is_none_or(|(last, _)| oldest > *last) {
                 self.last_failure = Some((oldest, error.clone()));
                 self.redial_at = Some(now + REDIAL_INTERVAL);
             }
             self.look_up_soon(now);
-            let may_wait =
-                self.outage.is_restarting() && error.is_transient() && !error.is_timeout();
+            let may_wait = self.outage.is_restarting() && error.is_transient();
             let owner = pending.waiter.filter(|id| self.without_dial.contains(id));
             let others = self.without_dial.range(..oldest).copied().filter(|id| Some(*id) != owner);
             for id in owner.filter(|id| *id < oldest).into_iter().chain(others).collect::<Vec<_>>()

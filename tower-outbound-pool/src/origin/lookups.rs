@@ -57,7 +57,7 @@ impl State {
         }
     }
 
-    /// With `is_exact`, the answer is the user's own word: it is followed closely, and at once.
+    /// With `is_exact`, the answer is the user's own word, so a replica that it lacks leaves at once.
     pub(super) fn looked_up(&mut self, answer: Result<Vec<SocketAddr>, Error>, is_exact: bool) {
         let (now, config) = (Moment::now(), self.config.clone());
         let has_addresses = self.has_addresses(now);
@@ -65,8 +65,8 @@ impl State {
         (lookups.running, lookups.awaited_until) = (None, None);
         match answer {
             Ok(addresses) => {
-                let interval = if is_exact { SHORT_INTERVAL / 10 } else { config.lookup_interval };
-                (lookups.answered_at, lookups.due_at) = (Some(now), Some(now + interval));
+                (lookups.answered_at, lookups.due_at) =
+                    (Some(now), Some(now + config.lookup_interval));
                 self.replicas.update(
                     addresses,
                     if is_exact { now } else { now + config.leave_after },

@@ -17,9 +17,9 @@ use tower_outbound_core::{BoxError, Error, ErrorKind, Phase, Route};
 use super::state::{Checkout, Effect, State};
 use crate::config::Config;
 use crate::connection::{Connection, Open, Opened};
-use crate::replicas::{Replica, Wish};
+use crate::replicas::Wish;
 use crate::request::host_header;
-use crate::source::Source;
+use crate::source::{Changes, Source};
 
 /// What all origins of a pool share.
 pub(crate) struct Common {
@@ -34,6 +34,7 @@ pub(crate) struct Origin {
     host: HeaderValue,
     route: Route,
     source: Option<Source>,
+    changes: Option<Changes>,
     state: Mutex<State>,
 }
 
@@ -49,7 +50,8 @@ impl Origin {
         let source = config.sources.get(&route).or(config.resolver.as_ref());
         let source = source.filter(|_| matches!(scheme, "http" | "https")).cloned();
         let state = Mutex::new(State::new(config.clone(), uri.clone(), protocol, source.is_some()));
-        Self { host: host_header(&uri), uri, route, source, state, common }
+        let changes = source.as_ref().and_then(Source::changes);
+        Self { host: host_header(&uri), uri, route, source, changes, state, common }
     }
 
     #[inline]
@@ -120,6 +122,9 @@ impl Origin {
     ) -> Result<Option<Checkout>, Error> {
         let now = Moment::now();
         let arrive = |state: &mut State| {
+            if let Some(list) = self.changes.as_ref().and_then(|it| it.next(self.route.port()?)) {
+                state.looked_up(Ok(list), true);
+            }
             state.arrive(&wish, attempt, now).ok_or_else(|| state.enqueue(wish, attempt, now))
         };
         match self.change(arrive) {
@@ -151,8 +156,7 @@ impl Origin {
 impl ReplicaSource for Origin {
     fn replicas(&self) -> (Vec<ReplicaFigures>, bool) {
         let (state, now) = (self.state.lock(), Moment::now());
-        let figures =
-            state.replicas.all.iter().filter_map(|it: &Replica| it.figures(now)).collect();
+        let figures = state.replicas.figures(now);
         (figures, state.outage.is_unreachable(&state.config.outage, now))
     }
 }

@@ -3,7 +3,7 @@
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use tower_outbound_core::kit::{Attempt, Moment, Transience};
+use tower_outbound_core::kit::{Attempt, Figure, Moment, Transience};
 use tower_outbound_core::{Error, ErrorKind, Phase};
 
 use super::state::{Checkout, Effect, State, Waiter};
@@ -22,6 +22,8 @@ pub(super) struct Waiting {
     /// `None` if its own dial reports that.
     pub(super) phase: Option<Phase>,
     pub(super) review_at: Moment,
+    /// The server's limit on streams, if the call waits because of it.
+    stream_limit: Option<usize>,
 }
 
 impl Waiter {
@@ -115,8 +117,14 @@ impl State {
             () if is_queued => Phase::Queue,
             () => Phase::Connect,
         };
+        let is_open = self.replicas.all.iter().any(|replica| replica.open > 0);
+        let stream_limit = Some(self.streams_per_dial).filter(|it| is_queued && is_open && *it > 1);
         let interval = if is_queued { REVIEW_INTERVAL_IN_QUEUE } else { REVIEW_INTERVAL };
-        Err(Waiting { phase: waiter.dial.is_none().then_some(phase), review_at: now + interval })
+        Err(Waiting {
+            phase: waiter.dial.is_none().then_some(phase),
+            review_at: now + interval,
+            stream_limit,
+        })
     }
 
     /// Acts on what time alone has changed.
@@ -124,7 +132,10 @@ impl State {
         if self.reviewed_at.is_none_or(|at| now >= at + REVIEW_INTERVAL / 2) {
             self.reviewed_at = Some(now);
             self.find_overdue_dials(now);
-            if self.outage.is_unreachable(&self.config.outage, now) {
+            if self.outage.is_unreachable(&self.config.outage, now)
+                && self.waiters.values().any(|it| !it.is_test)
+            {
+                self.outage.gave_up(now);
                 self.fail_waiters(&self.unreachable(), |waiter| !waiter.is_test);
             }
         }
@@ -213,6 +224,9 @@ impl Waiting {
     pub(super) fn report<T>(&self, attempt: Option<&Attempt>, last: &mut Option<Phase>) -> Poll<T> {
         if std::mem::replace(last, self.phase) != self.phase {
             attempt.zip(self.phase).into_iter().for_each(|(attempt, phase)| attempt.enter(phase));
+        }
+        if let Some((attempt, streams)) = attempt.zip(self.stream_limit) {
+            attempt.note(Figure { name: "stream_limit", part: 0, value: streams as f64 });
         }
         Poll::Pending
     }

@@ -41,10 +41,10 @@ struct Rank {
 
 impl Replicas {
     fn rank(&self, replica: &Replica, wish: &Wish) -> Rank {
-        let is_other_family = replica.address.is_some_and(|it| it.is_ipv6() != self.prefers_ipv6);
         Rank {
             is_ejected: replica.health.standing != Standing::Healthy,
-            is_fallback: is_other_family || self.only.is_some_and(|only| only != replica.id),
+            is_fallback: self.is_other_family(replica)
+                || self.only.is_some_and(|only| only != replica.id),
             is_tried: replica.address.is_some()
                 && wish.tried.iter().any(|it| it.peer == replica.address),
         }

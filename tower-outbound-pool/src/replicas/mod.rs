@@ -5,5 +5,4 @@ mod replica;
 mod set;
 
 pub(crate) use choice::{Pick, Wish};
-pub(crate) use replica::Replica;
 pub(crate) use set::Replicas;

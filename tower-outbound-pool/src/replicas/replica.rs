@@ -129,10 +129,11 @@ impl Replica {
         connection.uses.fetch_add(1, Relaxed) + 1
     }
 
-    pub(crate) fn figures(&self, now: Moment) -> Option<ReplicaFigures> {
+    pub(crate) fn figures(&self, is_fallback: bool, now: Moment) -> Option<ReplicaFigures> {
         let Health { pending, calls, failures, latency, standing, .. } = self.health;
         let state = match standing {
             _ if self.leaves_at.is_some() => "leaving",
+            _ if is_fallback => "fallback",
             _ if self.open == 0 && (self.dial_failure.is_some() || self.overdue_dials > 0) => {
                 "unreachable"
             }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use tower_outbound_connect::CloseReason;
-use tower_outbound_connect::internal::Group;
+use tower_outbound_connect::internal::{Group, ReplicaFigures};
 use tower_outbound_core::kit::Moment;
 
 use super::replica::Replica;
@@ -19,7 +19,7 @@ pub(crate) struct Replicas {
     /// The latency of the route as a whole.
     pub(crate) typical: Average,
     /// Whether the address family in use is IPv6. The other is a fallback.
-    pub(super) prefers_ipv6: bool,
+    prefers_ipv6: bool,
     /// The only replica to use while it can be reached, if calls are not balanced.
     pub(super) only: Option<u64>,
     pub(super) keeps_order: bool,
@@ -45,6 +45,14 @@ impl Replicas {
     /// Those that may be dialled.
     pub(crate) fn listed(&self) -> impl Iterator<Item = &Replica> + Clone {
         self.all.iter().filter(|replica| replica.leaves_at.is_none())
+    }
+
+    pub(super) fn is_other_family(&self, replica: &Replica) -> bool {
+        replica.address.is_some_and(|it| it.is_ipv6() != self.prefers_ipv6)
+    }
+
+    pub(crate) fn figures(&self, now: Moment) -> Vec<ReplicaFigures> {
+        self.all.iter().filter_map(|it| it.figures(self.is_other_family(it), now)).collect()
     }
 
     /// Takes in the answer of a lookup. Replicas that it lacks serve until `leave_at`.

@@ -7,21 +7,28 @@ mod failover;
 mod grpc;
 mod mixed;
 mod overload;
+mod pool;
 mod promise;
+mod replicas;
 mod reqwest;
 mod resends;
+mod restarts;
 mod runtimes;
 mod secrets;
 mod settings;
 mod sharing;
 mod stacking;
 mod uploads;
+mod waits;
 mod wire;
+
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use hyper_util::client::legacy::connect::Connection;
-use testkit::{Dialer, TestBody, Upstream};
+use testkit::{Dialer, Network, TestBody, Upstream};
+use tokio::time::Instant;
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, Service, ServiceExt};
 use tower_outbound::limit::LimitHandle;
@@ -66,9 +73,7 @@ fn every_setup() -> impl Iterator<Item = Setup> {
 #[derive(Clone)]
 struct AnyClient {
     service: BoxCloneSyncService<Request<TestBody>, Response<ResponseBody>, Error>,
-    #[expect(dead_code)]
     metrics: PoolMetrics,
-    #[expect(dead_code)]
     limits: LimitHandle,
 }
 
@@ -110,4 +115,42 @@ impl AnyClient {
     async fn burst(&self, url: &str, count: usize) -> Vec<Result<String, Error>> {
         futures_util::future::join_all((0..count).map(|_| self.fetch(url))).await
     }
+}
+
+/// Starts `rate` calls a second for `time`, and returns for each when it began, how long it took,
+/// and whether it got a 200.
+async fn traffic<F>(
+    rate: u32,
+    time: Duration,
+    call: impl Fn() -> F,
+) -> Vec<(Duration, Duration, bool)>
+where
+    F: Future<Output = Answer> + Send + 'static,
+{
+    let (start, mut calls) = (Instant::now(), Vec::new());
+    while start.elapsed() < time {
+        let (began, call) = (Instant::now(), call());
+        calls.push(tokio::spawn(async move {
+            let is_ok = match call.await {
+                Ok(response) => response.status() == 200 && testkit::read(response).await.is_ok(),
+                Err(_) => false,
+            };
+            (began - start, began.elapsed(), is_ok)
+        }));
+        tokio::time::sleep(Duration::from_secs(1) / rate).await;
+    }
+    futures_util::future::try_join_all(calls).await.unwrap()
+}
+
+fn failures(calls: &[(Duration, Duration, bool)]) -> usize {
+    calls.iter().filter(|(_, _, is_ok)| !is_ok).count()
+}
+
+/// A client that finds its replicas on `network`.
+fn on(network: &Network, builder: ClientBuilder) -> Client {
+    builder.pool(|pool| pool.resolver(network.resolver())).build_with_connector(network.clone())
+}
+
+fn speaking(http2: bool) -> ClientBuilder {
+    Client::builder().hyper(|it| it.http2_only(http2))
 }

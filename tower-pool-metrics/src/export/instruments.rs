@@ -46,6 +46,7 @@ instruments! {
     QueuedRequests: "http.client.queued_requests", Gauge, "{request}", "Calls that wait for a slot or socket";
     Limit: "http.client.concurrency_limit", Gauge, "{request}", "Calls allowed at once";
     LayerFigure: "http.client.layer_figure", Gauge, "1", "What a layer notes of its own state, by name";
+    Replicas: "http.client.replicas", Gauge, "{replica}", "Addresses of a route, by state";
     Expiries: "http.client.expiries", Counter, "{request}", "Calls that ran out of time, by phase";
     Retries: "http.client.retries", Counter, "{attempt}", "Further attempts, by cause";
     RefusedRetries: "http.client.refused_retries", Counter, "{request}", "Failed calls that were not retried, by reason";

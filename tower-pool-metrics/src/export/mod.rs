@@ -15,7 +15,7 @@ use http::{Method, StatusCode};
 use tower_outbound_connect::Protocol;
 use tower_outbound_connect::internal::{SocketEvent, SocketStatus};
 use tower_outbound_core::internal::Mutex;
-use tower_outbound_core::kit::{Ending, Figure, Outcome};
+use tower_outbound_core::kit::{Figure, Outcome};
 use tower_outbound_core::{CallReport, Phase, Route, StopReason};
 
 #[cfg(feature = "metrics")]
@@ -24,6 +24,8 @@ pub use instruments::histogram_buckets;
 use instruments::{DEFINITIONS, Instrument};
 #[cfg(feature = "opentelemetry")]
 pub(crate) use otel::Otel;
+
+use crate::labels::{ErrorType, address_of};
 
 /// The name under which routes beyond a cap are summed.
 pub(crate) const OTHER: &str = "_OTHER";
@@ -52,8 +54,8 @@ enum Label {
     None,
     Method(MethodLabel),
     Status(StatusCode),
-    ErrorType(&'static str),
-    ErrorStatus(StatusCode),
+    Error(ErrorType),
+    ReplicaState(&'static str),
     State(&'static str),
     Protocol(Protocol),
     Phase(Phase),
@@ -69,11 +71,9 @@ impl Label {
             Self::Status(status) => {
                 return Some(("http.response.status_code", Value::Number(status.as_u16())));
             }
-            Self::ErrorStatus(status) => {
-                return Some(("error.type", Value::Text(status.as_str().into())));
-            }
+            Self::Error(error) => return Some(("error.type", Value::Text(error.as_str().into()))),
             Self::Method(method) => ("http.request.method", method.as_str()),
-            Self::ErrorType(kind) => ("error.type", kind),
+            Self::ReplicaState(state) => ("state", state),
             Self::State(state) => ("http.connection.state", state),
             Self::Protocol(Protocol::Http2) => ("network.protocol.version", "2"),
             Self::Protocol(_) => ("network.protocol.version", "1.1"),
@@ -163,7 +163,7 @@ impl RouteSeries {
 
     #[cold]
     fn bind(&self, (instrument, labels): SeriesKey) -> Vec<Series> {
-        let address = Value::Text(self.route.host().unwrap_or(self.route.as_str()).into());
+        let address = Value::Text(address_of(&self.route).into());
         let mut pairs = match instrument {
             Instrument::DnsDuration => vec![("dns.question.name", address)],
             _ => [("server.address", address)]
@@ -188,7 +188,8 @@ impl RouteSeries {
     }
 
     pub(crate) fn looked_up(&self, time: Duration, failed: bool) {
-        let error = if failed { Label::ErrorType("lookup_failed") } else { Label::None };
+        let error =
+            if failed { Label::Error(ErrorType::Named("lookup_failed")) } else { Label::None };
         self.measure(Instrument::DnsDuration, [error], time.as_secs_f64());
     }
 
@@ -201,14 +202,7 @@ impl RouteSeries {
     ) {
         let ending = outcome.ending;
         self.measure(Instrument::ActiveRequests, [], -1.0);
-        let error = match (ending, report.status()) {
-            (Ending::Failed(kind), _) => Label::ErrorType(kind.as_str()),
-            (Ending::Cancelled, _) => Label::ErrorType("cancelled"),
-            (Ending::Answered, Some(status)) if status.as_u16() >= 400 => {
-                Label::ErrorStatus(status)
-            }
-            (Ending::Answered, _) => Label::None,
-        };
+        let error = ErrorType::of(outcome).map_or(Label::None, Label::Error);
         let labels =
             [Label::Method(method), report.status().map_or(Label::None, Label::Status), error];
         self.measure(
@@ -232,6 +226,10 @@ impl RouteSeries {
             Figure::LIMIT => self.measure(Instrument::Limit, [], by),
             name => self.measure(Instrument::LayerFigure, [Label::Figure(name)], by),
         }
+    }
+
+    pub(crate) fn replicas_changed(&self, state: &'static str, by: f64) {
+        self.measure(Instrument::Replicas, [Label::ReplicaState(state)], by);
     }
 
     pub(crate) fn socket_event(&self, event: SocketEvent) {

@@ -6,11 +6,15 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use http::Version;
+use http::{Request, Response, Version};
 use http_body_util::BodyExt;
-use testkit::{Dialer, RequestExt, Upstream, full, ms, request, streaming, tls};
-use tower_outbound::retry::Hedge;
-use tower_outbound::{Client, Error, Timeout};
+use testkit::{Network, RequestExt, TestBody, Upstream, full, ms, request, streaming, tls};
+use tower::util::BoxCloneSyncService;
+use tower::{Layer, ServiceExt};
+use tower_outbound::limit::LimitHandle;
+use tower_outbound::metrics::PoolMetrics;
+use tower_outbound::retry::{Hedge, RetryBudget};
+use tower_outbound::{Client, Error, ResponseBody, Timeout};
 
 use crate::ledger::{Ledger, Promise, is_plain_post, payload};
 
@@ -19,20 +23,31 @@ pub(crate) const MAX_LIMIT: usize = 16;
 /// How late a busy machine may run a timer.
 const SCHEDULING_SLACK: Duration = Duration::from_secs(1);
 
-/// A server, and the client that calls it.
+/// The ratio, the reserve each second and the window of the retry budget.
+pub(crate) const BUDGET: (f64, u32, Duration) = (0.1, 10, Duration::from_secs(10));
+
+type Caller = BoxCloneSyncService<Request<TestBody>, Response<ResponseBody>, Error>;
+
+/// The replicas of a server, and the client that calls them.
 #[derive(Clone)]
 pub(crate) struct Target {
-    pub(crate) upstream: Upstream,
-    pub(crate) dialer: Dialer,
-    pub(crate) client: Client,
+    pub(crate) replicas: Vec<Upstream>,
+    pub(crate) network: Network,
+    pub(crate) url: &'static str,
+    pub(crate) limits: LimitHandle,
+    pub(crate) metrics: PoolMetrics,
+    client: Caller,
     version: Version,
 }
 
 impl Target {
-    pub(crate) fn new(upstream: Upstream, version: Version, rng: &mut Rng) -> Self {
+    /// With one replica the layers go around hyper-util's client, and with more it is a `Client`.
+    pub(crate) fn new(replicas: Vec<Upstream>, version: Version, rng: &mut Rng) -> Self {
         use tower_outbound::limit::Fairness::{Fair, Unfair};
-        let dialer = Dialer::new(&upstream);
-        let client = Client::builder()
+        let network = Network::of(&replicas);
+        let is_secure = replicas[0].url("").starts_with("https");
+        let url = if is_secure { "https://api.test" } else { "http://api.test" };
+        let builder = Client::builder()
             .limit(|it| {
                 it.limit(MAX_LIMIT)
                     .fairness(if rng.bool() { Fair } else { Unfair })
@@ -40,12 +55,26 @@ impl Target {
                     .max_age(ms(1500))
             })
             .retry(|it| {
-                it.backoff(ms(1), ms(8)).buffer_responses(if rng.bool() { 10_000 } else { 0 })
+                it.backoff(ms(1), ms(8))
+                    .buffer_responses(if rng.bool() { 10_000 } else { 0 })
+                    .budget(RetryBudget::new(BUDGET.0, BUDGET.1, BUDGET.2))
             })
             .retry(|it| if rng.bool() { it.hedge(Hedge::after(ms(10)).keyed(true)) } else { it })
-            .deadline(|it| if rng.bool() { it.attempt_timeout(ms(100)) } else { it })
-            .build_with_connector(tls::connector(dialer.clone()));
-        Self { upstream, dialer, client, version }
+            .deadline(|it| if rng.bool() { it.attempt_timeout(ms(100)) } else { it });
+        let (limits, metrics, client) = if replicas.len() == 1 {
+            let (layer, mut hyper) = (builder.into_layer(), testkit::hyper_builder());
+            let connector = layer.connector(tls::connector(network.clone()));
+            let client = layer.layer(hyper.http2_only(version == Version::HTTP_2).build(connector));
+            (layer.limits(), layer.metrics().clone(), Caller::new(client))
+        } else {
+            let client = (builder.tls_config(tls::client_config()))
+                .pool(|it| {
+                    it.resolver(network.resolver()).lookup_interval(ms(100)).leave_after(ms(200))
+                })
+                .build_with_connector(network.clone());
+            (client.limits(), client.metrics().clone(), Caller::new(client))
+        };
+        Self { replicas, network, url, limits, metrics, client, version }
     }
 
     /// Returns the name of the outcome.
@@ -58,7 +87,7 @@ impl Target {
             data.chunks(rng.usize(100..9000)).for_each(|chunk| sender.data(data.slice_ref(chunk)));
             body
         };
-        let url = self.upstream.url(&format!("/{id}"));
+        let url = format!("{}/{id}", self.url);
         let mut request = match rng.bool() {
             _ if is_plain_post(id) => request("POST", url, body),
             true => request("POST", url, body).header("idempotency-key", &id.to_string()),
@@ -73,7 +102,8 @@ impl Target {
         let polls = if rng.u8(..50) == 0 { rng.usize(..6) } else { usize::MAX };
 
         let whole = async {
-            let response = self.client.send(request.with(Timeout::total(deadline))).await?;
+            let response =
+                self.client.clone().oneshot(request.with(Timeout::total(deadline))).await?;
             Ok::<_, Error>((response.status(), response.collect().await?.to_bytes()))
         };
         let began = Instant::now();

@@ -11,15 +11,17 @@ pub(crate) enum Promise {
     Limits,
     Deadline,
     AtMostOnce,
+    Budget,
     Bodies,
     NoLeak,
 }
 
 impl Promise {
-    pub(crate) const ALL: [(Self, &str); 5] = [
+    pub(crate) const ALL: [(Self, &str); 6] = [
         (Self::Limits, "calls and sockets never exceed their limits"),
         (Self::Deadline, "no call outlives its deadline"),
         (Self::AtMostOnce, "a plain POST runs at most once, and \"never sent\" is never a lie"),
+        (Self::Budget, "servers see no more repeats than the retry budget allows"),
         (Self::Bodies, "bodies arrive byte for byte, or as an error"),
         (Self::NoLeak, "no slot, waiter, socket, task or gauge is left"),
     ];
@@ -74,6 +76,11 @@ impl Ledger {
 
     pub(crate) fn reported_unprocessed(&self, id: usize) {
         self.reported_unprocessed[id].store(true, SeqCst);
+    }
+
+    /// How often a server ran a call that had run before.
+    pub(crate) fn repeats(&self) -> u64 {
+        self.runs.iter().map(|runs| u64::from(runs.load(SeqCst).saturating_sub(1))).sum()
     }
 
     /// Compares the two sides, once nothing is in flight. Returns how many calls ran twice or more.

@@ -1,4 +1,4 @@
-//! Runs the full client against servers that fail in every way, and checks the five promises.
+//! Runs the full client against servers that fail in every way, and checks the promises.
 
 mod caller;
 mod ledger;
@@ -15,14 +15,14 @@ use clap::Parser;
 use fastrand::Rng;
 use http::Version;
 use indicatif::ProgressBar;
-use testkit::{ms, secs};
+use testkit::{Host, ms, secs};
 use tokio::runtime::{Handle, Runtime};
 use tokio::time::sleep;
 
-use caller::{MAX_LIMIT, Target};
+use caller::{BUDGET, MAX_LIMIT, Target};
 use ledger::{Ledger, Promise};
 
-const CALLERS_PER_TARGET: usize = 24;
+const CALLERS_PER_TARGET: usize = 20;
 
 /// Calls over HTTP/1.1 and HTTP/2, with and without TLS, under seeded faults, all on loopback.
 #[derive(Clone, Copy, Parser)]
@@ -38,22 +38,25 @@ struct Args {
 
 type Outcomes = BTreeMap<&'static str, usize>;
 
-/// Changes limits and restarts servers, for as long as it is polled.
+/// Changes limits and addresses, and takes servers down and up, for as long as it is polled.
 async fn disturb(targets: &[Target], ledger: &Ledger, mut rng: Rng) -> Outcomes {
     loop {
         sleep(ms(20)).await;
         let target = &targets[rng.usize(..targets.len())];
-        let usage = target.client.limits().usage(target.upstream.url("")).expect("a route");
+        let usage = target.limits.usage(target.url).expect("a route");
         ledger.check(Promise::Limits, usage.in_use.max(usage.sockets) <= MAX_LIMIT, || {
             format!("{usage:?}")
         });
-        target
-            .client
-            .limits()
-            .set_limit(rng.usize(1..=MAX_LIMIT * 2).min(MAX_LIMIT))
-            .expect("above zero");
-        if rng.u8(..20) == 0 {
-            target.upstream.restart();
+        target.limits.set_limit(rng.usize(1..=MAX_LIMIT * 2).min(MAX_LIMIT)).expect("above zero");
+        let (count, index) = (target.replicas.len(), rng.usize(..target.replicas.len()));
+        let up = Host::Up(target.replicas[index].clone());
+        match rng.u8(..40) {
+            0..4 => target.replicas[index].restart(),
+            // The first stays up and listed, so that most calls get as far as a server.
+            4..8 if index > 0 => target.network.set(index, Host::Refusing),
+            8..10 if index > 0 => target.network.set(index, Host::Dropping),
+            10..14 => target.network.answer((0..count).filter(|it| *it == 0 || rng.bool())),
+            _ => target.network.set(index, up),
         }
     }
 }
@@ -91,13 +94,13 @@ async fn drains(ledger: &Ledger, left: impl Fn() -> Option<String>) {
 }
 
 fn leftovers(target: &Target) -> Option<String> {
-    let usage = target.client.limits().usage(target.upstream.url("")).expect("a route");
-    let total = target.client.metrics().snapshot().total;
+    let usage = target.limits.usage(target.url).expect("a route");
+    let total = target.metrics.snapshot().total;
     let sockets = total.sockets.as_ref().map_or(0, |sockets| sockets.dialling + sockets.all.open);
     let gauges = total.in_flight + total.waiting.unwrap_or(0) + sockets;
-    let held = usage.in_use + usage.waiting + usage.sockets + target.dialer.sockets().now();
+    let held = usage.in_use + usage.waiting + usage.sockets + target.network.sockets().now();
     (held > 0 || gauges > 0)
-        .then(|| format!("{usage:?}, {} sockets, {total:?}", target.dialer.sockets().now()))
+        .then(|| format!("{usage:?}, {} sockets, {total:?}", target.network.sockets().now()))
 }
 
 /// Resident memory and open file descriptors, where `/proc` tells.
@@ -122,12 +125,11 @@ async fn soak(servers: &Runtime, ledger: &Arc<Ledger>, args: Args) {
         (Some("http/1.1"), Version::HTTP_11),
         (Some("h2"), Version::HTTP_11),
     ];
-    for (alpn, version) in kinds {
-        let upstream = servers
-            .spawn(server::start(ledger.clone(), rng.u64(..), alpn))
-            .await
-            .expect("a server");
-        targets.push(Target::new(upstream, version, &mut rng));
+    for ((alpn, version), count) in kinds.into_iter().flat_map(|kind| [(kind, 1), (kind, 3)]) {
+        let starts =
+            (0..count).map(|_| servers.spawn(server::start(ledger.clone(), rng.u64(..), alpn)));
+        let replicas = futures_util::future::try_join_all(starts).await.expect("servers");
+        targets.push(Target::new(replicas, version, &mut rng));
     }
     println!("before: {}", footprint());
     let began = Instant::now();
@@ -138,13 +140,22 @@ async fn soak(servers: &Runtime, ledger: &Arc<Ledger>, args: Args) {
     println!("{} calls in {:.1?}: {outcomes:?}", args.calls, began.elapsed());
     for target in &targets {
         drains(ledger, || leftovers(target)).await;
-        let peak = target.dialer.sockets().peak();
+        let peak = target.network.sockets().peak();
         ledger.check(Promise::Limits, peak <= MAX_LIMIT, || format!("{peak} sockets"));
     }
-    let dials: usize = targets.iter().map(|target| target.dialer.sockets().total()).sum();
-    let _still_listening: Vec<_> = targets.into_iter().map(|target| target.upstream).collect();
+    // A free resend follows a socket that had died idle, and each socket can die only once.
+    let stale = targets.iter().map(|it| it.metrics.snapshot().total.retries.unwrap_or_default());
+    let free: u64 = stale.filter_map(|retries| retries.get("stale_connection").copied()).sum();
+    let reserve =
+        f64::from(BUDGET.1) * (began.elapsed() + BUDGET.2).as_secs_f64() * targets.len() as f64;
+    let (repeats, allowed) =
+        (ledger.repeats(), (BUDGET.0 * args.calls as f64 + reserve) as u64 + free);
+    ledger.check(Promise::Budget, repeats <= allowed, || format!("{repeats} of {allowed} repeats"));
+    let dials: usize = targets.iter().map(|target| target.network.sockets().total()).sum();
+    let _still_listening: Vec<_> = targets.into_iter().map(|target| target.replicas).collect();
     let tasks = || Handle::current().metrics().num_alive_tasks();
     drains(ledger, || (tasks() > 0).then(|| format!("{} tasks", tasks()))).await;
+    ledger.check(Promise::Budget, free <= dials as u64, || format!("{free} free resends"));
     println!("{dials} dials; {} eligible calls ran more than once", ledger.audit());
     println!("after:  {}", footprint());
 }

@@ -2,6 +2,7 @@
 //!
 //! Every upstream runs in this process, on loopback, and every figure is measured as you watch.
 
+mod bad_replica;
 mod clocks;
 mod duplicate_orders;
 mod hidden_cause;
@@ -22,4 +23,5 @@ async fn main() {
     stale_connections::play().await;
     duplicate_orders::play().await;
     hidden_cause::play().await;
+    bad_replica::play().await;
 }
