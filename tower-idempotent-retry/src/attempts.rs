@@ -6,8 +6,8 @@ use std::time::Duration;
 use http::{HeaderValue, Request};
 use tower_outbound_core::internal::Mutex;
 use tower_outbound_core::kit::{
-    Answer, Attempt, AttemptOptions, Buffered, Call, Event, Moment, ResponseFuture, Transience,
-    send_attempt,
+    Answer, Attempt, AttemptOptions, Buffered, Call, Event, Moment, Pushback, ResponseFuture,
+    Transience, send_attempt,
 };
 use tower_outbound_core::transport::Adapter;
 use tower_outbound_core::{Delivery, HttpService, Phase, RequestBody, StopReason};
@@ -15,7 +15,6 @@ use tower_outbound_core::{Delivery, HttpService, Phase, RequestBody, StopReason}
 use crate::classify::{Context, retry_reason};
 use crate::decide::{Mishap, Situation, Step, Tally, decide};
 use crate::eligibility::{Eligibility, add_generated_key};
-use crate::pushback::Pushback;
 use crate::replay::Replay;
 use crate::routes::{RetryRoute, Routes};
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use tower_outbound_core::kit::Pushback;
 use tower_outbound_core::{Delivery, StopReason};
 
 use crate::config::Config;
 use crate::eligibility::Eligibility;
-use crate::pushback::Pushback;
 
 /// How often one call joins another's dial anew. The server sees nothing of that.
 const MAX_ABANDONED_DIALS: u32 = 32;

@@ -10,7 +10,6 @@ mod decide;
 mod eligibility;
 mod hedge;
 mod layer;
-mod pushback;
 mod race;
 mod replay;
 mod routes;

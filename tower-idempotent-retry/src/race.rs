@@ -6,12 +6,13 @@ use std::task::Poll;
 use std::time::Duration;
 
 use tower_outbound_core::HttpService;
-use tower_outbound_core::kit::{Answer, Attempt, AttemptOptions, Event, Moment, ResponseFuture};
+use tower_outbound_core::kit::{
+    Answer, Attempt, AttemptOptions, Event, Moment, Pushback, ResponseFuture,
+};
 
 use crate::attempts::{Attempts, Judged};
 use crate::eligibility::Eligibility;
 use crate::hedge::Delay;
-use crate::pushback::Pushback;
 
 /// A percentile of fewer calls than this says little about the tail.
 const MIN_SAMPLES: usize = 32;

@@ -32,6 +32,7 @@ mod service;
 mod future;
 mod layer;
 mod policy;
+mod pushback;
 mod send;
 mod wire;
 
@@ -57,6 +58,7 @@ pub mod kit {
     pub use crate::outcome::{Ending, Figure, Health, Outcome, Received};
     pub use crate::per_route::{PerRoute, RouteBy};
     pub use crate::policy::{Action, Answer, Policy};
+    pub use crate::pushback::Pushback;
     pub use crate::record::{AttemptOptions, Buffered, Progress};
     pub use crate::setting::{LayerState, nonzero, or_panic};
     pub use crate::table::{RouteState, RouteTable};

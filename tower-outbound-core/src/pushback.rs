@@ -5,21 +5,25 @@ use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
 use http::header::{DATE, RETRY_AFTER};
-use tower_outbound_core::kit::Answer;
 
-/// Ordered from the most lenient to the strictest.
+use crate::policy::Answer;
+
+/// What a server says about when to come back, ordered from the most lenient to the strictest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Pushback {
+pub enum Pushback {
+    /// Nothing, or nothing readable.
     None,
     /// `Retry-After`
     AtLeast(Duration),
     /// `grpc-retry-pushback-ms`
     Exactly(Duration),
+    /// A `grpc-retry-pushback-ms` that is negative or unreadable, which means not to retry.
     Never,
 }
 
 impl Pushback {
-    pub(crate) fn of(answer: &Answer, grpc: bool) -> Self {
+    /// Reads the headers of `answer`, whatever its status. `grpc` says whether the call is gRPC.
+    pub fn of(answer: &Answer, grpc: bool) -> Self {
         let Ok(headers) = answer.as_ref().map(http::Response::headers) else { return Self::None };
         if let Some(value) = headers.get("grpc-retry-pushback-ms").filter(|_| grpc) {
             let millis = value.to_str().ok().and_then(|text| text.trim().parse().ok());
