@@ -56,7 +56,7 @@ pub mod kit {
     pub use crate::future::ResponseFuture;
     pub use crate::layer::{PolicyLayer, PolicyService, send_attempt};
     pub use crate::outcome::{Ending, Figure, Health, Outcome, Received};
-    pub use crate::per_route::{PerRoute, RouteBy};
+    pub use crate::per_route::{PerRoute, Resolved, RouteBy};
     pub use crate::policy::{Action, Answer, Policy};
     pub use crate::pushback::Pushback;
     pub use crate::record::{AttemptOptions, Buffered, Progress};

@@ -121,6 +121,37 @@ impl<T: Clone + Send + Sync + 'static> PerRoute<T> {
     pub fn all(&self) -> impl Iterator<Item = T> {
         self.keys().map(|route| self.get(route)).chain([self.default.clone()])
     }
+
+    /// Runs `make` once on each of [`all`](Self::all), so that a call only has to look up the result.
+    pub fn resolve<U>(&self, make: impl Fn(T) -> U) -> Resolved<U> {
+        let routes = self.keys().map(|route| (route.clone(), make(self.get(route)))).collect();
+        Resolved { default: make(self.default.clone()), routes, has_wildcards: self.has_wildcards }
+    }
+}
+
+/// What [`PerRoute::resolve`] made of each route's settings.
+#[derive(Debug)]
+pub struct Resolved<T> {
+    default: T,
+    routes: HashMap<Route, T, RandomState>,
+    has_wildcards: bool,
+}
+
+impl<T> Resolved<T> {
+    /// That of `route` or of the closest wildcard, unless it has the defaults.
+    #[inline]
+    pub fn own(&self, route: &Route) -> Option<&T> {
+        self.routes.get(route).or_else(|| {
+            self.has_wildcards
+                .then(|| route.wildcards().rev().find_map(|it| self.routes.get(&it)))?
+        })
+    }
+
+    /// That of `route`.
+    #[inline]
+    pub fn get(&self, route: &Route) -> &T {
+        self.own(route).unwrap_or(&self.default)
+    }
 }
 
 impl<T: Clone + Default + Send + Sync + 'static> Default for PerRoute<T> {
