@@ -99,6 +99,8 @@ pub struct Outcome {
     pub version: Option<Version>,
     /// How much of it had come.
     pub received: Received,
+    /// Whether the rest was lying unread, with the caller not waiting for it.
+    pub unread: bool,
     /// Whether there was a request body.
     pub had_upload: bool,
     /// Whether that was still on its way.

@@ -175,6 +175,14 @@ impl AttemptState {
         (self.is_sent && !self.phase.is_local()).then_some(self.resumed)
     }
 
+    fn is_streaming(&self) -> bool {
+        self.received == Received::Part && self.ending.is_none()
+    }
+
+    pub(crate) fn is_unread(&self) -> bool {
+        self.is_streaming() && self.download.source.is_some() && self.download.reader.is_none()
+    }
+
     pub(crate) fn progress(&self) -> Progress {
         let since = |counts: fn(Phase) -> bool| {
             self.since.filter(|_| counts(self.phase)).map(|since| since - self.times.sum(counts))
@@ -182,8 +190,6 @@ impl AttemptState {
         let exchanging = since(|it| matches!(it, Phase::Send | Phase::Upload | Phase::Head))
             .filter(|_| self.is_sent);
         let (upload, download) = (&self.upload, &self.download);
-        let is_streaming = self.received == Received::Part && self.ending.is_none();
-        let is_unread = is_streaming && download.source.is_some() && download.reader.is_none();
         Progress {
             phase: self.phase,
             delivery: self.delivery,
@@ -195,9 +201,9 @@ impl AttemptState {
             awaiting_head_since: (exchanging.filter(|_| !upload.is_on_its_way()))
                 .max(exchanging.and(upload.ended_at)),
             // A server may stop reading until its own bytes have been read.
-            upload_stalled_since: upload.stalled_since().filter(|_| !is_streaming),
+            upload_stalled_since: upload.stalled_since().filter(|_| !self.is_streaming()),
             reader_waiting_since: download.reader.as_ref().map(|(_, since)| *since),
-            unread_since: download.read_at.or(self.head_at).filter(|_| is_unread),
+            unread_since: download.read_at.or(self.head_at).filter(|_| self.is_unread()),
             read_at: download.read_at,
             upload_polled: upload.polled,
         }

@@ -117,6 +117,7 @@ impl<G> Record<G> {
             grpc_status: answering.grpc_status,
             version: answering.head.map(|(_, version)| version),
             received: state.received,
+            unread: state.is_unread(),
             had_upload: state.upload.exists,
             upload_cut: state.upload.is_on_its_way(),
             upload_stuck: state.upload.frames_held > 0,
