@@ -2,7 +2,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-crates=(tower-outbound-core tower-outbound-connect tower-outbound-pool tower-route-limit tower-deadline tower-idempotent-retry tower-pool-metrics tower-outbound)
+crates=(tower-outbound-core tower-outbound-connect tower-outbound-pool tower-route-limit tower-route-breaker tower-route-rate tower-deadline tower-idempotent-retry tower-pool-metrics tower-outbound)
 target=${CARGO_TARGET_DIR:-$PWD/target}
 scratch=$(mktemp -d)
 started=()
