@@ -1,12 +1,14 @@
-//! Overload, hedging and the adaptive limit, in virtual time with fixed seeds.
+//! Overload, hedging, the adaptive limit, the breaker and the rate, in virtual time with fixed seeds.
 //!
 //! Exits with a failure if a target is missed.
 
 mod adaptive;
+mod breaker;
 mod hedging;
 mod overload;
 mod replicas;
 mod stable;
+mod rate;
 mod world;
 
 use std::process::ExitCode;
@@ -40,6 +42,12 @@ fn main() -> ExitCode {
     }
     if benches::wanted("replicas") {
         replicas::run(&mut targets);
+    }
+    if benches::wanted("breaker") {
+        breaker::run(&mut targets);
+    }
+    if benches::wanted("rate") {
+        rate::run(&mut targets);
     }
     if targets.missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
