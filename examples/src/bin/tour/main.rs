@@ -1,12 +1,14 @@
-//! Eight incidents, each played with plain tower and hyper and then with our layers.
+//! Ten incidents, each played with plain tower and hyper and then with our layers.
 //!
 //! Every upstream runs in this process, on loopback, and every figure is measured as you watch.
 
 mod bad_replica;
 mod clocks;
+mod dead_host;
 mod duplicate_orders;
 mod hidden_cause;
 mod hidden_queue;
+mod quota;
 mod socket_storm;
 mod stage;
 mod stale_connections;
@@ -24,4 +26,6 @@ async fn main() {
     duplicate_orders::play().await;
     hidden_cause::play().await;
     bad_replica::play().await;
+    dead_host::play().await;
+    quota::play().await;
 }
