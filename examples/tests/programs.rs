@@ -170,3 +170,17 @@ async fn a_layer_from_outside_waits_rejects_and_shows_in_the_snapshot() {
         assert!(output.contains(expected), "{expected}: {output}");
     }
 }
+
+#[tokio::test]
+async fn a_missing_file_of_roots_is_named_before_any_dial() {
+    let mut probe = Command::new(env!("CARGO_BIN_EXE_probe"));
+    probe
+        .args(["https://127.0.0.1:1", "-n", "1"])
+        .env("SSL_CERT_FILE", "no-such-file.pem")
+        .env_remove("SSL_CERT_DIR");
+    let output = String::from_utf8(probe.output().await.unwrap().stderr).unwrap();
+    assert!(
+        output.contains("no root certificates were loaded") && output.contains("no-such-file.pem"),
+        "{output}"
+    );
+}

@@ -565,4 +565,9 @@ impl CallHandle {
     pub fn report(&self) -> CallReport {
         self.0.report()
     }
+
+    /// An error of the call, for a caller that finds fault with its response.
+    pub fn error(&self, kind: ErrorKind) -> Error {
+        self.0.error(kind)
+    }
 }

@@ -132,6 +132,11 @@ impl Error {
         self.0.report.delivery
     }
 
+    /// The status of the response, if there was one.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.0.report.status
+    }
+
     /// How many attempts were started.
     pub fn attempts(&self) -> u32 {
         self.0.report.attempts()
@@ -249,6 +254,13 @@ impl fmt::Display for Error {
         }
         match self.kind() {
             ErrorKind::InvalidRequest | ErrorKind::Rejected(_) => write!(f, " for {route}")?,
+            ErrorKind::Status | ErrorKind::Decode => {
+                report.status.iter().try_for_each(|status| match self.kind() {
+                    ErrorKind::Status => write!(f, " {status}"),
+                    _ => write!(f, " with status {}", status.as_u16()),
+                })?;
+                write!(f, " from {route}")?;
+            }
             _ => write!(f, " {} {route}", report.phase.activity())?,
         }
 

@@ -87,6 +87,8 @@ pub struct Outcome {
     pub phase: Phase,
     /// When the request was done waiting in this process.
     pub sent_at: Option<Moment>,
+    /// How long it had waited there.
+    pub local_wait: Duration,
     /// When the response head arrived.
     pub head_at: Option<Moment>,
     /// The time that the call had.
@@ -115,13 +117,23 @@ impl Outcome {
         Some(self.head_at? - self.sent_at?)
     }
 
+    /// Whether most of its time was gone before it had left this process.
+    fn was_mostly_local(&self) -> bool {
+        self.sent_at.is_some_and(|sent_at| self.local_wait > self.now - sent_at)
+    }
+
     /// What it says about the upstream.
     pub fn health(&self) -> Health {
-        use ErrorKind::{InvalidRequest, RequestBody, ResponseTooLarge};
+        use ErrorKind::{DeadlineExceeded, InvalidRequest, RequestBody, ResponseTooLarge};
         match (self.ending, self.status) {
             (Ending::Answered | Ending::Failed(ResponseTooLarge), Some(status)) => {
                 Health::of_response(status, self.grpc_status)
             }
+            // The caller let the time run out, so the head speaks for the upstream.
+            (ending, Some(status)) if ending.is_timeout() && self.unread => {
+                Health::of_response(status, self.grpc_status)
+            }
+            (Ending::Failed(DeadlineExceeded), _) if self.was_mostly_local() => Health::Unknown,
             (Ending::Failed(InvalidRequest | RequestBody), _) => Health::Unknown,
             (Ending::Failed(kind), _) if !kind.is_rejection() && !self.phase.is_local() => {
                 Health::Unavailable

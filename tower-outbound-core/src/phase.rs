@@ -219,6 +219,10 @@ pub enum ErrorKind {
     ResponseBody,
     /// The response body was larger than the caller allowed.
     ResponseTooLarge,
+    /// The status was 400 or more, and the caller asked for that to be an error.
+    Status,
+    /// The response body was not what the caller asked for, such as JSON of some type.
+    Decode,
     /// The request cannot be sent as it is: its URI has no host, say.
     InvalidRequest,
     /// The inner service failed in some other way.
@@ -246,6 +250,8 @@ impl ErrorKind {
             Self::RequestBody => ("request_body", "request body failed"),
             Self::ResponseBody => ("response_body", "failure"),
             Self::ResponseTooLarge => ("response_too_large", "size limit exceeded"),
+            Self::Status => ("status", "status"),
+            Self::Decode => ("decode", "unexpected body"),
             Self::InvalidRequest => ("invalid_request", "invalid request"),
             Self::Other => ("other", "inner service failed"),
         }

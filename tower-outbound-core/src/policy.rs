@@ -74,7 +74,7 @@ impl<T> Action<T> {
     }
 
     /// It goes on once `wait` succeeds, and is in `phase` until then. If the call ends first, `wait`
-    /// is dropped.
+    /// is dropped when the call is next polled. What must be freed at once belongs in a guard.
     pub fn wait(
         state: T,
         phase: Phase,

@@ -196,10 +196,20 @@ impl PoolBuilder {
         self.0.resolver.is_some()
     }
 
-    /// States that the connector adds no TLS.
+    /// States that the connector adds no TLS, and why.
     #[doc(hidden)]
-    pub fn plain(mut self) -> Self {
-        self.0.is_plain = true;
+    pub fn refuse_https(mut self, problem: String) -> Self {
+        self.0.lacks_tls = Some(problem);
+        self
+    }
+
+    /// Picks no address for the origins that `is_theirs` accepts, such as those behind a proxy.
+    #[doc(hidden)]
+    pub fn leave_to_connector(
+        mut self,
+        is_theirs: impl Fn(&http::Uri) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.0.is_left_to_connector = std::sync::Arc::new(is_theirs);
         self
     }
 }

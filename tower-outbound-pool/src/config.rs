@@ -1,8 +1,10 @@
 //! The settings of a pool.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use http::Uri;
 use tower_outbound_connect::ConnectorLayer;
 use tower_outbound_core::Route;
 
@@ -23,8 +25,9 @@ pub(crate) struct Config {
     pub(crate) race_after: Duration,
     pub(crate) spare_dial_after: Duration,
     pub(crate) outage: OutageRules,
-    /// The connector is known to add no TLS.
-    pub(crate) is_plain: bool,
+    /// Why `https` is refused, if the connector is known to add no TLS.
+    pub(crate) lacks_tls: Option<String>,
+    pub(crate) is_left_to_connector: Arc<dyn Fn(&Uri) -> bool + Send + Sync>,
 }
 
 impl Default for Config {
@@ -45,7 +48,8 @@ impl Default for Config {
                 unreachable_after: Duration::from_secs(3),
                 probe_interval: Duration::from_millis(500),
             },
-            is_plain: false,
+            lacks_tls: None,
+            is_left_to_connector: Arc::new(|_| false),
         }
     }
 }

@@ -79,7 +79,11 @@ impl PoolBuilder {
         C::Response: Read + Write + Connection + Unpin + Send + 'static,
     {
         let mut config = self.0;
-        config.is_plain |= is_plain::<C::Response>();
+        if is_plain::<C::Response>() {
+            config
+                .lacks_tls
+                .get_or_insert_with(|| "the URI is https, and the connector has no TLS".into());
+        }
         let config = Arc::new(config);
         let common = Arc::new(Common { open: opener(connector, config.clone()), config });
         let (tables, shutdown_at, is_aborted) = Default::default();
@@ -176,7 +180,7 @@ impl Origins {
         &self,
         request: &mut Request<B>,
         attempt: Option<&Attempt>,
-    ) -> Result<Arc<Origin>, (ErrorKind, &'static str)> {
+    ) -> Result<Arc<Origin>, (ErrorKind, &str)> {
         request::check(request).map_err(|problem| (ErrorKind::InvalidRequest, problem))?;
         if let Some(shutdown_at) = self.shutdown_at.get() {
             let age = attempt.map(|it| (it.started(), it.started().elapsed()));
@@ -188,8 +192,10 @@ impl Origins {
         }
         let (uri, config) = (request.uri(), &self.common.config);
         let is_http = uri.scheme() == Some(&Scheme::HTTP);
-        if config.is_plain && !is_http && matches!(uri.scheme_str(), Some("https" | "wss")) {
-            return Err((ErrorKind::Connect, "the URI is https, and the connector has no TLS"));
+        if let Some(problem) =
+            config.lacks_tls.as_ref().filter(|_| matches!(uri.scheme_str(), Some("https" | "wss")))
+        {
+            return Err((ErrorKind::Connect, problem));
         }
         // Without TLS nothing negotiates HTTP/2, so a request that is marked so gets it beforehand.
         let is_http2 =

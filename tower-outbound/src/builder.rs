@@ -1,21 +1,26 @@
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-use http::Uri;
-use hyper::rt::{Read, Write};
-use hyper_util::client::legacy::connect::Connection;
-use hyper_util::client::legacy::connect::dns::GaiResolver;
+use http::{HeaderName, HeaderValue};
+use hyper_util::client::proxy::matcher::Matcher;
 use tower_deadline::DeadlineLayer;
 use tower_idempotent_retry::IdempotentRetryLayer;
+use tower_layer::Layer;
 use tower_outbound_core::kit::or_panic;
-use tower_outbound_core::{BoxError, InvalidSetting};
-use tower_outbound_pool::{DialAddress, HyperBuilder, Pool, PoolBuilder};
+use tower_outbound_core::{HttpService, InvalidSetting};
+use tower_outbound_pool::{HyperBuilder, PoolBuilder};
 use tower_pool_metrics::PoolMetrics;
+use tower_route_breaker::RouteBreakerLayer;
 use tower_route_limit::RouteLimitLayer;
-use tower_service::Service;
+use tower_route_rate::RouteRateLayer;
+use url::Url;
 
-use crate::{Client, OutboundLayer, TcpKeepalive, connector};
+use crate::defaults::Defaults;
+use crate::extras::Extras;
+use crate::{BoxService, OutboundLayer, TcpKeepalive};
 
-/// Builds a [`Client`]. Each layer is configured with its own methods.
+/// Builds a [`Client`](crate::Client). Each layer is configured with its own methods.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -25,28 +30,60 @@ use crate::{Client, OutboundLayer, TcpKeepalive, connector};
 ///     .retry(|retry| retry.attempts(2))
 ///     .build();
 /// ```
-#[derive(Clone, Debug)]
+///
+/// # Panics
+///
+/// A setting that cannot work panics with a message that names it. The `try_` methods return the
+/// error.
+#[derive(Clone)]
 #[must_use]
 pub struct ClientBuilder {
     pub(crate) layers: OutboundLayer,
+    pub(crate) extras: Extras,
+    pub(crate) defaults: Defaults,
     pub(crate) pool: PoolBuilder,
-    keepalive: Option<TcpKeepalive>,
-    /// The first setting that was made and needs a transport of ours.
+    pub(crate) keepalive: Option<TcpKeepalive>,
+    pub(crate) proxies: Option<Arc<Matcher>>,
+    #[cfg(feature = "rustls-no-provider")]
+    pub(crate) tls: crate::tls::Tls,
+    #[cfg(feature = "serde")]
+    pub(crate) applied: crate::settings::Applied,
+    /// The first setting that was made and needs our pool.
     pub(crate) transport_setting: Option<&'static str>,
-    #[cfg(feature = "rustls")]
-    tls: Option<rustls::ClientConfig>,
+    /// The first other one that only a `Client` can apply.
+    pub(crate) client_setting: Option<&'static str>,
 }
 
 impl ClientBuilder {
     pub(crate) fn new() -> Self {
         Self {
             layers: OutboundLayer::new(),
-            pool: Pool::builder(),
+            extras: Extras::default(),
+            defaults: Defaults::default(),
+            pool: PoolBuilder::default(),
             keepalive: Some(TcpKeepalive::default()),
+            proxies: None,
+            #[cfg(feature = "rustls-no-provider")]
+            tls: Default::default(),
+            #[cfg(feature = "serde")]
+            applied: Default::default(),
             transport_setting: None,
-            #[cfg(feature = "rustls")]
-            tls: None,
+            client_setting: None,
         }
+    }
+
+    fn for_transport(self, setting: &'static str) -> Self {
+        Self { transport_setting: self.transport_setting.or(Some(setting)), ..self }
+    }
+
+    fn for_client(self, setting: &'static str) -> Self {
+        Self { client_setting: self.client_setting.or(Some(setting)), ..self }
+    }
+
+    /// Notes that code has changed a layer which a settings file can change too.
+    fn changed(&mut self, _table: &'static str) {
+        #[cfg(feature = "serde")]
+        self.applied.changed_in_code(_table);
     }
 
     /// The deadline of each call, body included. The default is 30 s.
@@ -56,7 +93,8 @@ impl ClientBuilder {
 
     /// Configures the deadline layer.
     pub fn deadline(mut self, configure: impl FnOnce(DeadlineLayer) -> DeadlineLayer) -> Self {
-        self.layers.deadline = configure(self.layers.deadline);
+        self.changed("deadline");
+        self.layers.own.deadline = configure(self.layers.own.deadline);
         self
     }
 
@@ -71,7 +109,25 @@ impl ClientBuilder {
         mut self,
         configure: impl FnOnce(IdempotentRetryLayer) -> IdempotentRetryLayer,
     ) -> Self {
-        self.layers.retry = configure(self.layers.retry);
+        self.changed("retry");
+        self.layers.own.retry = configure(self.layers.own.retry);
+        self
+    }
+
+    /// Configures the breaker, which is off until it is given a `failure_ratio`.
+    pub fn breaker(
+        mut self,
+        configure: impl FnOnce(RouteBreakerLayer) -> RouteBreakerLayer,
+    ) -> Self {
+        self.changed("breaker");
+        self.layers.breaker = Some(configure(self.layers.breaker.unwrap_or_default()));
+        self
+    }
+
+    /// Configures the rate limit, which is off until it is given a `rate` or made `adaptive`.
+    pub fn rate(mut self, configure: impl FnOnce(RouteRateLayer) -> RouteRateLayer) -> Self {
+        self.changed("rate");
+        self.layers.own.rate = Some(configure(self.layers.own.rate.unwrap_or_default()));
         self
     }
 
@@ -81,17 +137,113 @@ impl ClientBuilder {
         self
     }
 
+    /// What a request's URL is appended to, if it is only a path.
+    #[track_caller]
+    pub fn base_url(self, url: impl AsRef<str>) -> Self {
+        or_panic(self.try_base_url(url))
+    }
+
+    /// [`base_url`](Self::base_url), with an error in place of the panic.
+    pub fn try_base_url(mut self, url: impl AsRef<str>) -> Result<Self, InvalidSetting> {
+        let invalid = |problem: String| InvalidSetting::new("base_url", problem);
+        let mut url = Url::parse(url.as_ref()).map_err(|error| invalid(error.to_string()))?;
+        if !matches!(url.scheme(), "http" | "https") || url.query().is_some() {
+            return Err(invalid("must begin with http:// or https://, and have no query".into()));
+        }
+        url.set_path(&format!("{}/", url.path().trim_end_matches('/')));
+        self.defaults.base_url = Some(url);
+        Ok(self.for_client("base_url"))
+    }
+
+    /// Adds a header to every request that lacks it, whatever its host. `User-Agent` has a default.
+    #[track_caller]
+    pub fn default_header(
+        self,
+        name: impl TryInto<HeaderName>,
+        value: impl TryInto<HeaderValue>,
+    ) -> Self {
+        or_panic(self.try_default_header(name, value))
+    }
+
+    /// [`default_header`](Self::default_header), with an error in place of the panic.
+    pub fn try_default_header(
+        mut self,
+        name: impl TryInto<HeaderName>,
+        value: impl TryInto<HeaderValue>,
+    ) -> Result<Self, InvalidSetting> {
+        let invalid = |problem: String| InvalidSetting::new("default_header", problem);
+        let name = name.try_into().map_err(|_| invalid("the name is invalid".into()))?;
+        let value =
+            value.try_into().map_err(|_| invalid(format!("the value of `{name}` is invalid")))?;
+        self.defaults
+            .headers
+            .try_insert(name, value)
+            .map_err(|error| invalid(error.to_string()))?;
+        Ok(self.for_client("default_header"))
+    }
+
+    /// The most bytes that `bytes`, `text` and `json` of a [`Response`](crate::Response) read. The
+    /// default is 16 MiB.
+    pub fn max_response_size(mut self, bytes: usize) -> Self {
+        self.defaults.max_response_size = bytes;
+        self.for_client("max_response_size")
+    }
+
+    /// Puts `layer` above all of ours, where it sees each call once. The first is outermost.
+    pub fn layer(
+        mut self,
+        layer: impl Layer<BoxService, Service: HttpService + Sync> + Send + Sync + 'static,
+    ) -> Self {
+        self.extras.per_call.push(layer);
+        self.for_client("layer")
+    }
+
+    /// Puts `layer` below all of ours, where it sees each attempt as it leaves: the place for a
+    /// signer. The first is outermost.
+    pub fn attempt_layer(
+        mut self,
+        layer: impl Layer<BoxService, Service: HttpService + Sync> + Send + Sync + 'static,
+    ) -> Self {
+        self.extras.per_attempt.push(layer);
+        self.for_client("attempt_layer")
+    }
+
+    /// Follows up to `max` redirects within the call's deadline, and returns the next as it is.
+    ///
+    /// Credentials and cookies do not go to another origin. A body is sent again, as 307 and 308
+    /// ask, only if it is in memory.
+    #[cfg(feature = "redirects")]
+    pub fn follow_redirects(mut self, max: usize) -> Self {
+        use tower_http::follow_redirect::FollowRedirectLayer;
+        use tower_http::follow_redirect::policy::{
+            FilterCredentials, Limited, PolicyExt, clone_body_fn,
+        };
+        use tower_outbound_core::{Error, RequestBody};
+        let copy =
+            clone_body_fn(|body: &RequestBody| body.as_bytes().cloned().map(RequestBody::from));
+        let policy = Limited::new(max).and::<_, RequestBody, Error>(FilterCredentials::new());
+        self.extras
+            .between
+            .push(FollowRedirectLayer::with_policy(policy.and::<_, RequestBody, Error>(copy)));
+        self.for_client("follow_redirects")
+    }
+
+    /// Asks for gzip, deflate and Brotli, and decodes them. Size caps count the decoded bytes.
+    #[cfg(feature = "decompression")]
+    pub fn decompress(mut self) -> Self {
+        self.extras.between.push(tower_http::decompression::DecompressionLayer::new());
+        self.for_client("decompress")
+    }
+
     /// Configures the pool: where addresses come from, and how restarts and outages are met.
     pub fn pool(mut self, configure: impl FnOnce(PoolBuilder) -> PoolBuilder) -> Self {
         self.pool = configure(self.pool);
-        self.transport_setting.get_or_insert("pool");
-        self
+        self.for_transport("pool")
     }
 
     /// Configures HTTP/1.1 and HTTP/2: `http2_only`, window sizes, pings and the like.
-    pub fn hyper(mut self, configure: impl FnOnce(&mut HyperBuilder) -> &mut HyperBuilder) -> Self {
-        self.transport_setting.get_or_insert("hyper");
-        self.pool(|pool| pool.hyper(configure))
+    pub fn hyper(self, configure: impl FnOnce(&mut HyperBuilder) -> &mut HyperBuilder) -> Self {
+        self.for_transport("hyper").pool(|pool| pool.hyper(configure))
     }
 
     /// Changes TCP keepalive, or turns it off. With a connector of your own, set it there.
@@ -114,89 +266,56 @@ impl ClientBuilder {
             ));
         }
         self.keepalive = keepalive;
-        self.transport_setting.get_or_insert("tcp_keepalive");
-        Ok(self)
+        Ok(self.for_transport("tcp_keepalive"))
     }
 
+    /// Uses the proxies in `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`.
+    pub fn proxy_from_env(self) -> Self {
+        self.proxy(Matcher::from_env())
+    }
+
+    /// Uses the HTTP or SOCKS5 proxies that hyper-util's `proxies` names.
+    pub fn proxy(mut self, proxies: Matcher) -> Self {
+        self.proxies = Some(Arc::new(proxies));
+        self.for_transport("proxy")
+    }
+}
+
+#[cfg(feature = "rustls-no-provider")]
+impl ClientBuilder {
     /// Uses `config` for HTTPS, in place of the platform's roots. If it names no ALPN protocols,
     /// HTTP/2 and HTTP/1.1 are offered.
-    #[cfg(feature = "rustls")]
-    pub fn tls_config(mut self, config: rustls::ClientConfig) -> Self {
-        self.tls = Some(config);
-        self.transport_setting.get_or_insert("tls_config");
-        self
-    }
-
-    /// Builds the client. With the `rustls` feature it speaks HTTPS too.
-    pub fn build(mut self) -> Client {
-        if !self.pool.has_resolver() {
-            self.pool = self.pool.resolver(GaiResolver::new());
-        }
-        let keepalive = std::mem::replace(&mut self.keepalive, Some(TcpKeepalive::default()));
-        self.build_with_connector(connector::tcp(keepalive))
-    }
-
-    /// Builds the client over any hyper connector: a proxy, a Unix socket, other TLS.
-    ///
-    /// The connector is asked for each request's host, and is trusted to add TLS for `https`. We
-    /// add it instead if [`tls_config`](Self::tls_config) is set, if the connector returns a bare
-    /// TCP stream, or if the [`pool`](Self::pool) has a resolver or addresses. In that last case
-    /// the connector is asked for URIs such as `http://10.0.0.7:443`.
-    ///
-    /// To have DNS, TCP and TLS timed apart, build it with [`TimedResolver`](crate::TimedResolver)
-    /// and [`TimedTcp`](crate::TimedTcp).
-    ///
-    /// # Panics
-    ///
-    /// If [`tcp_keepalive`](Self::tcp_keepalive) was changed, which only the connector could apply.
     #[track_caller]
-    pub fn build_with_connector<C>(self, connector: C) -> Client
-    where
-        C: Service<Uri> + Clone + Send + Sync + 'static,
-        C::Response: Read + Write + Connection + Unpin + Send + 'static,
-        C::Error: Into<BoxError>,
-        C::Future: Send,
-    {
-        if self.keepalive != Some(TcpKeepalive::default()) {
-            panic!(
-                "{}",
-                InvalidSetting::new("tcp_keepalive", "must be made on your own connector")
-            );
-        }
-        let layers = self.layers;
-        let pool = (self.pool.connector_layer(layers.limit.connector_layer()))
-            .connector_layer(layers.metrics.connector_layer());
-        let lacks_tls =
-            pool.picks_addresses() || tower_outbound_connect::internal::is_plain::<C::Response>();
-        #[cfg(feature = "rustls")]
-        let pool = match self.tls {
-            None if !lacks_tls => pool.build(connector),
-            tls => pool.build(connector::https(DialAddress::new(connector), tls)),
-        };
-        #[cfg(not(feature = "rustls"))]
-        let pool = if lacks_tls {
-            pool.plain().build(DialAddress::new(connector))
-        } else {
-            pool.build(connector)
-        };
-        Client::from_parts(layers, pool)
+    pub fn tls_config(self, config: rustls::ClientConfig) -> Self {
+        or_panic(self.try_tls_config(config))
     }
 
-    /// The layers with these settings, for a service of your own.
-    ///
-    /// # Panics
-    ///
-    /// If a setting was made that only a [`Client`] can apply, such as [`hyper`](Self::hyper).
-    #[track_caller]
-    pub fn into_layer(self) -> OutboundLayer {
-        or_panic(self.try_into_layer())
+    /// [`tls_config`](Self::tls_config), with an error in place of the panic.
+    pub fn try_tls_config(mut self, config: rustls::ClientConfig) -> Result<Self, InvalidSetting> {
+        self.tls.set_config(config)?;
+        Ok(self.for_transport("tls_config"))
     }
 
-    /// [`into_layer`](Self::into_layer), with an error in place of the panic.
-    pub fn try_into_layer(self) -> Result<OutboundLayer, InvalidSetting> {
-        let problem =
-            "applies only to a `Client`, so make it on the transport that the layers wrap";
-        self.transport_setting
-            .map_or(Ok(self.layers), |name| Err(InvalidSetting::new(name, problem)))
+    /// Trusts the certificates in `pem`, such as a private CA's, beside the platform's roots.
+    pub fn root_certificates(mut self, pem: impl AsRef<[u8]>) -> Result<Self, InvalidSetting> {
+        self.tls.add_roots(pem.as_ref())?;
+        Ok(self.for_transport("root_certificates"))
+    }
+
+    /// Presents a certificate chain to servers that ask for one. It and its key are in PEM form.
+    pub fn client_certificate(
+        mut self,
+        chain: impl AsRef<[u8]>,
+        key: impl AsRef<[u8]>,
+    ) -> Result<Self, InvalidSetting> {
+        self.tls.set_identity(chain.as_ref(), key.as_ref())?;
+        Ok(self.for_transport("client_certificate"))
+    }
+}
+
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut out = f.debug_struct("ClientBuilder");
+        out.field("layers", &self.layers).field("pool", &self.pool).finish_non_exhaustive()
     }
 }

@@ -4,8 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tower_outbound_core::ErrorKind;
-use tower_outbound_core::kit::{Ending, Health, Moment, Outcome};
+use tower_outbound_core::kit::{Health, Outcome};
 
 /// What one call says about its route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,24 +69,16 @@ impl Config {
         self.failure_ratio.is_some()
     }
 
-    /// Judges a call that the breaker let through at `admitted`.
-    pub(crate) fn judge(&self, outcome: &Outcome, admitted: Moment) -> Verdict {
+    /// Judges a call that the breaker let through.
+    pub(crate) fn judge(&self, outcome: &Outcome) -> Verdict {
         let Some(sent_at) = outcome.sent_at else { return Verdict::Ignore };
         let to_head = outcome.head_at.unwrap_or(outcome.now) - sent_at;
         if self.slow_call.is_some_and(|limit| to_head > limit) {
             return Verdict::Failure;
         }
-        // A queue of ours that used up most of the deadline is not the upstream's fault.
-        let expired = outcome.ending == Ending::Failed(ErrorKind::DeadlineExceeded);
-        let mostly_queued = sent_at - admitted > outcome.now - sent_at;
-        if outcome.health() == Health::Unknown || (expired && mostly_queued) {
+        if outcome.health() == Health::Unknown {
             return Verdict::Ignore;
         }
-        // Nor is a response that timed out unread, so its head speaks for it.
-        let mut outcome = *outcome;
-        if outcome.unread && outcome.ending.is_timeout() {
-            outcome.ending = Ending::Answered;
-        }
-        (self.classifier.0)(&outcome)
+        (self.classifier.0)(outcome)
     }
 }

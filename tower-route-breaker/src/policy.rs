@@ -100,7 +100,6 @@ impl Policy for Breakers {
                     breaker,
                     config: config.clone(),
                     pass,
-                    admitted: now,
                     judge_by: OnceLock::new(),
                     is_judged: AtomicBool::new(false),
                 });
@@ -144,7 +143,6 @@ pub struct Permit {
     breaker: Arc<Breaker>,
     config: Arc<Config>,
     pass: Pass,
-    admitted: Moment,
     judge_by: OnceLock<Moment>,
     is_judged: AtomicBool,
 }
@@ -154,7 +152,7 @@ impl Guard for Permit {
         if self.is_judged.swap(true, Relaxed) {
             return;
         }
-        let verdict = self.config.judge(outcome, self.admitted);
+        let verdict = self.config.judge(outcome);
         let mut circuit = self.breaker.lock();
         if verdict != Verdict::Ignore {
             circuit.record(self.pass, verdict == Verdict::Failure, outcome.now, &self.config);

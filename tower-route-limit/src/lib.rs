@@ -11,6 +11,8 @@ mod policy;
 mod read_ahead;
 mod route;
 mod routes;
+#[cfg(feature = "axum")]
+mod server;
 mod shed;
 mod slot;
 mod sockets;
@@ -21,6 +23,8 @@ pub use handle::LimitHandle;
 pub use lane::Lane;
 pub use layer::RouteLimitLayer;
 pub use policy::{ResponseFuture, RouteLimit};
+#[cfg(feature = "axum")]
+pub use server::{ServerLimit, ServerLimitLayer};
 
 #[doc(no_inline)]
 pub use shared::*;

@@ -6,9 +6,9 @@ mod adaptive;
 mod breaker;
 mod hedging;
 mod overload;
+mod rate;
 mod replicas;
 mod stable;
-mod rate;
 mod world;
 
 use std::process::ExitCode;

@@ -20,6 +20,7 @@ pub struct SocketIo<T> {
     io: T,
     /// Dropped after `io`, so that the socket is really closed by the time its place is given away.
     role: Role,
+    is_proxied: bool,
 }
 
 #[derive(Debug)]
@@ -44,7 +45,14 @@ pub fn is_plain<T: 'static>() -> bool {
 
 impl<T> SocketIo<T> {
     pub(crate) fn new(io: T, role: Role) -> Self {
-        Self { io, role }
+        Self { io, role, is_proxied: false }
+    }
+
+    /// Marks it as a connection to a forward proxy.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn proxied(self) -> Self {
+        Self { is_proxied: true, ..self }
     }
 
     /// The wrapped connection.
@@ -59,6 +67,7 @@ impl<T: Connection> Connection for SocketIo<T> {
             Role::Monitor(it) if it.is_inferred => {
                 with_probe(self.io.connected(), it.socket.clone())
             }
+            _ if self.is_proxied => self.io.connected().proxy(true),
             _ => self.io.connected(),
         }
     }
@@ -70,7 +79,7 @@ impl<T: Read + Write + Unpin> Read for SocketIo<T> {
         cx: &mut Context<'_>,
         buf: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { io, role } = self.get_mut();
+        let Self { io, role, .. } = self.get_mut();
         let Role::Monitor(monitor) = role else { return Pin::new(io).poll_read(cx, buf) };
         let was_retiring = monitor.socket.is_retiring();
         if !monitor.is_closing(cx) {

@@ -111,6 +111,7 @@ impl<G> Record<G> {
             now,
             phase: state.phase,
             sent_at: state.sent_at(),
+            local_wait: state.resumed - state.started,
             head_at: answering.head_at,
             budget: self.budget(latest),
             status: answering.head.map(|(status, _)| status),

@@ -48,7 +48,9 @@ impl Origin {
         let uri = Uri::try_from(format!("{scheme}://{authority}/")).unwrap_or_else(|_| uri.clone());
         let config = &common.config;
         let source = config.sources.get(&route).or(config.resolver.as_ref());
-        let source = source.filter(|_| matches!(scheme, "http" | "https")).cloned();
+        let source = source
+            .filter(|_| matches!(scheme, "http" | "https") && !(config.is_left_to_connector)(&uri))
+            .cloned();
         let state = Mutex::new(State::new(config.clone(), uri.clone(), protocol, source.is_some()));
         let changes = source.as_ref().and_then(Source::changes);
         Self { host: host_header(&uri), uri, route, source, changes, state, common }

@@ -1,7 +1,9 @@
-//! The four layers around a reqwest client.
+//! The layers around a reqwest client.
 
 mod builder;
 mod first_dial;
+#[cfg(feature = "reqwest-middleware")]
+mod middleware;
 mod transport;
 
 use std::fmt;
@@ -16,12 +18,16 @@ use tower_outbound_core::{BoxError, Error, InvalidSetting};
 use tower_pool_metrics::PoolMetrics;
 use tower_route_limit::LimitHandle;
 
-use crate::shared_stack::SharedStack;
-use crate::{ClientBuilder, OutboundLayer};
+use crate::shared_service::SharedService;
+use crate::{ClientBuilder, Outbound, OutboundLayer};
 pub use builder::ReqwestBuilder;
+#[cfg(feature = "reqwest-middleware")]
+pub use middleware::ReqwestMiddleware;
 use transport::Transport;
 
-/// A reqwest client under the four layers. Build it once and clone it.
+type Stack = SharedService<Outbound<Transport>>;
+
+/// A reqwest client under the layers. Build it once and clone it.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
@@ -38,7 +44,7 @@ pub struct ReqwestClient(Arc<Parts>);
 struct Parts {
     client: reqwest::Client,
     layers: OutboundLayer,
-    stack: SharedStack<Transport>,
+    stack: Stack,
 }
 
 /// Why [`build_reqwest`](ClientBuilder::build_reqwest) failed.
@@ -77,18 +83,13 @@ impl ClientBuilder {
         self,
         reqwest: reqwest::ClientBuilder,
     ) -> Result<ReqwestClient, BuildReqwestError> {
-        let layers = self.try_into_layer().map_err(BuildReqwestError::Setting)?;
-        if let Some(name) = layers.limit.socket_setting() {
-            let invalid =
-                InvalidSetting::new(name, "cannot apply to reqwest, which hides its sockets");
-            return Err(BuildReqwestError::Setting(invalid.within("limit")));
-        }
+        let layers = reqwest_layers(self).map_err(BuildReqwestError::Setting)?;
         let client = reqwest
             .retry(reqwest::retry::never())
             .connector_layer(first_dial::FirstDialLayer)
             .build()
             .map_err(BuildReqwestError::Reqwest)?;
-        let stack = SharedStack::new(layers.layer(Transport(client.clone())));
+        let stack = SharedService::new(layers.layer(Transport::of(client.clone())));
         Ok(ReqwestClient(Arc::new(Parts { client, layers, stack })))
     }
 }
@@ -125,18 +126,10 @@ impl ReqwestClient {
     /// [`Idempotency`](crate::Idempotency), for which reqwest's builder has no place.
     pub async fn execute(
         &self,
-        mut request: reqwest::Request,
-        mut extensions: Extensions,
+        request: reqwest::Request,
+        extensions: Extensions,
     ) -> Result<Response, Error> {
-        if let Some(timeout) = request.timeout_mut().take() {
-            extensions.get_or_insert(Timeout::total(timeout));
-        }
-        let request = transport::to_http(request, extensions)?;
-        let call = self.0.stack.call(request);
-        let mut response = call.await?;
-        let handle = response.body().handle();
-        response.extensions_mut().insert(handle);
-        Ok(response.map(|body| reqwest::Body::wrap(body.map_err(as_reqwest_reads_it))).into())
+        call(&self.0.stack, request, extensions).await
     }
 
     /// The figures and findings of this client and its clones.
@@ -148,6 +141,29 @@ impl ReqwestClient {
     pub fn limits(&self) -> LimitHandle {
         self.0.layers.limits()
     }
+}
+
+fn reqwest_layers(builder: ClientBuilder) -> Result<OutboundLayer, InvalidSetting> {
+    let layers = builder.try_into_layer()?;
+    let refuse =
+        |name| InvalidSetting::new(name, "cannot apply to reqwest, which hides its sockets");
+    layers.limit.socket_setting().map_or(Ok(layers), |name| Err(refuse(name).within("limit")))
+}
+
+async fn call(
+    stack: &Stack,
+    mut request: reqwest::Request,
+    mut extensions: Extensions,
+) -> Result<Response, Error> {
+    if let Some(timeout) = request.timeout_mut().take() {
+        extensions.get_or_insert(Timeout::total(timeout));
+    }
+    let request = transport::to_http(request, extensions)?;
+    let call = stack.call(request);
+    let mut response = call.await?;
+    let handle = response.body().handle();
+    response.extensions_mut().insert(handle);
+    Ok(response.map(|body| reqwest::Body::wrap(body.map_err(as_reqwest_reads_it))).into())
 }
 
 /// reqwest's `is_timeout` looks for an I/O error of that kind.

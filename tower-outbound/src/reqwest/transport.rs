@@ -65,8 +65,23 @@ fn into_bytes(body: reqwest::Body) -> Bytes {
     }
 }
 
+pub(super) type Executing =
+    Pin<Box<dyn Future<Output = Result<reqwest::Response, BoxError>> + Send>>;
+
+/// Sends one attempt. Its errors hold no URL, which may hold secrets.
+pub(super) type Execute = Arc<dyn Fn(reqwest::Request, &Extensions) -> Executing + Send + Sync>;
+
 #[derive(Clone)]
-pub(super) struct Transport(pub(super) reqwest::Client);
+pub(super) struct Transport(pub(super) Execute);
+
+impl Transport {
+    pub(super) fn of(client: reqwest::Client) -> Self {
+        Self(Arc::new(move |request, _| {
+            let pending = first_dial::watch(client.execute(request));
+            Box::pin(async move { Ok(pending.await.map_err(reqwest::Error::without_url)?) })
+        }))
+    }
+}
 
 impl Service<Request<RequestBody>> for Transport {
     type Response = Response<reqwest::Body>;
@@ -92,21 +107,17 @@ impl Service<Request<RequestBody>> for Transport {
                 Some(reqwest::Body::wrap(body))
             }
         };
-        let pending = self.0.execute(request);
+        let pending = self.0(request, &head.extensions);
         Box::pin(async move {
-            // The URL may hold secrets, and errors get logged.
-            match first_dial::watch(pending).await.map_err(reqwest::Error::without_url) {
-                Ok(response) => Ok(with_url(response)),
-                Err(error) if error.is_timeout() => {
-                    let kind = if error.is_connect() {
-                        ErrorKind::ConnectTimeout
-                    } else {
-                        ErrorKind::AttemptTimeout
-                    };
-                    Err(call.error(kind).with_cause(error).into())
-                }
-                Err(error) => Err(error.into()),
-            }
+            pending.await.map(with_url).map_err(|error| {
+                let kind = match error.downcast_ref::<reqwest::Error>().filter(|it| it.is_timeout())
+                {
+                    Some(timeout) if timeout.is_connect() => ErrorKind::ConnectTimeout,
+                    Some(_) => ErrorKind::AttemptTimeout,
+                    None => return error,
+                };
+                call.error(kind).with_cause(error).into()
+            })
         })
     }
 }

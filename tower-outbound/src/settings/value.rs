@@ -1,9 +1,13 @@
 //! Values that several tables have.
 
+use std::fmt::Display;
+use std::str::FromStr;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use http::HeaderName;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
+use serde_with::{DeserializeAs, DisplayFromStr, PickFirst, Same};
 use tower_outbound_core::InvalidSetting;
 
 /// A duration such as `"250ms"`.
@@ -66,3 +70,45 @@ pub(super) trait With: Sized {
 }
 
 impl<L> With for L {}
+
+/// A number or a truth value, or the same as text, as environment variables give it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub(super) struct Plain<T>(pub(super) T);
+
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Untidy<T>(T);
+
+impl<T: FromStr> FromStr for Untidy<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        text.trim().to_ascii_lowercase().parse().map(Self)
+    }
+}
+
+impl<'de, T: Deserialize<'de> + FromStr<Err: Display>> Deserialize<'de> for Plain<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        PickFirst::<(Same, DisplayFromStr)>::deserialize_as(input).map(|Untidy(value)| Self(value))
+    }
+}
+
+/// A number of bytes, such as `262144` or `"256KiB"`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Size(ByteSize);
+
+impl Size {
+    pub(super) fn get(self) -> usize {
+        self.0.as_u64().try_into().unwrap_or(usize::MAX)
+    }
+}
+
+/// A table, unless it is empty.
+pub(super) fn given<T: Default + PartialEq>(table: &T) -> Option<&T> {
+    Some(table).filter(|table| **table != T::default())
+}
+
+pub(super) fn within(table: &str) -> impl Fn(InvalidSetting) -> InvalidSetting {
+    move |invalid| invalid.within(table)
+}

@@ -158,7 +158,8 @@ async fn http2_expected_or_seen_before() {
 async fn an_exhausted_retry_budget() {
     let client = over(limited(100), &Upstream::new(|_| Reply::status(503)));
     burst(&client, API, 100).await;
-    first(&client, RetryBudgetExhausted).await;
+    assert_eq!(client.metrics().diagnose()[1].kind, RetryBudgetExhausted);
+    first(&client, UpstreamFailing).await;
 }
 
 #[tokio::test(start_paused = true)]

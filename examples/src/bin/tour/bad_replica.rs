@@ -17,7 +17,7 @@ async fn failures(client: impl Caller) -> usize {
 }
 
 pub(crate) async fn play() {
-    title("9. One of three replicas answers 502");
+    title("11. One of three replicas answers 502");
     let replicas = [502, 200, 200].map(|status| {
         Upstream::new(move |_| if status == 200 { Reply::ok() } else { Reply::status(status) })
     });

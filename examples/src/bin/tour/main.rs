@@ -1,4 +1,4 @@
-//! Ten incidents, each played with plain tower and hyper and then with our layers.
+//! Eleven incidents, each played with plain tower and hyper and then with our layers.
 //!
 //! Every upstream runs in this process, on loopback, and every figure is measured as you watch.
 
@@ -25,7 +25,7 @@ async fn main() {
     stale_connections::play().await;
     duplicate_orders::play().await;
     hidden_cause::play().await;
-    bad_replica::play().await;
     dead_host::play().await;
     quota::play().await;
+    bad_replica::play().await;
 }
