@@ -4,7 +4,7 @@ groups:
     rules:
       - alert: OutboundCallsFailing
         expr: |
-          sum by (job, server_address) (rate(http_client_request_duration_seconds_count{error_type!="", error_type!~"4..|cancelled"}[5m]))
+          sum by (job, server_address) (rate(http_client_request_duration_seconds_count{error_type!="", error_type!~"4..|queue_full|queue_timeout|shed|breaker_open|rate_limited|CANCELLED|INVALID_ARGUMENT|NOT_FOUND|ALREADY_EXISTS|PERMISSION_DENIED|RESOURCE_EXHAUSTED|FAILED_PRECONDITION|ABORTED|OUT_OF_RANGE|UNIMPLEMENTED|UNAUTHENTICATED"}[5m]))
             / sum by (job, server_address) (rate(http_client_request_duration_seconds_count[5m])) > 0.05
         for: 5m
         labels: { severity: critical }
@@ -18,7 +18,41 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Calls to {{ $labels.server_address }} are turned away by the client's own limit
-          description: The upstream never sees them. Raise the limit if it can take more.
+          description: The upstream never sees them. Raise the limit only if it is healthy and can take more.
+
+      - alert: OutboundCallsThrottled
+        expr: |
+          sum by (job, server_address) (rate(http_client_request_duration_seconds_count{error_type=~"429|RESOURCE_EXHAUSTED"}[5m]))
+            / sum by (job, server_address) (rate(http_client_request_duration_seconds_count[5m])) > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.server_address }} refuses calls for being too many"
+          description: Set a rate for the route that is within its quota.
+
+      - alert: OutboundRateExceeded
+        expr: sum by (job, server_address) (rate(http_client_request_duration_seconds_count{error_type="rate_limited"}[5m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Calls to {{ $labels.server_address }} are turned away by the client's own rate
+          description: Make fewer calls, or raise the rate if the quota allows.
+
+      - alert: OutboundBreakerOpen
+        expr: sum by (job, server_address) (rate(http_client_request_duration_seconds_count{error_type="breaker_open"}[2m])) > 0
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: The breaker for {{ $labels.server_address }} is open
+          description: It closes by itself once the upstream answers a trial call.
+
+      - alert: OutboundReplicaBad
+        expr: max by (job, server_address) (sum without (state) (http_client_replicas{state=~"ejected|trial|unreachable"})) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A replica of {{ $labels.server_address }} is left out
+          description: The client's snapshot and findings give its address.
 
       - alert: OutboundQueueSlow
         expr: histogram_quantile(0.9, sum by (job, server_address, le) (rate(http_client_request_time_in_queue_seconds_bucket[5m]))) > 0.1

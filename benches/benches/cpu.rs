@@ -116,7 +116,8 @@ fn http(url: &str, load: Load, targets: Option<(f64, f64)>) {
     ];
     if let Ok(name) = std::env::var("CALLS") {
         let (_, only) = contestants.iter().find(|(known, _)| *known == name).expect("a contestant");
-        race.run([only], load.callers, load.calls, 9);
+        let callers = (0..load.callers).map(|_| race.runtime.spawn(only.calls(10 * load.calls)));
+        race.runtime.block_on(futures_util::future::try_join_all(callers)).expect("no panic");
         std::process::exit(0);
     }
     let [bare, reqwest, client, layers] =

@@ -184,3 +184,10 @@ async fn a_missing_file_of_roots_is_named_before_any_dial() {
         "{output}"
     );
 }
+
+#[tokio::test]
+async fn the_checkout_repeats_a_lost_charge_under_its_key() {
+    let (code, output) = run(env!("CARGO_BIN_EXE_checkout"), &[]).await;
+    assert!(code == Some(0) && output.starts_with(r#"{"cents":250}"#), "{output}");
+    assert_eq!(output.matches("a charge with the key 17").count(), 2);
+}

@@ -69,7 +69,10 @@ impl LayerCall {
         request: Request<RequestBody>,
     ) -> Step<S::Future> {
         match send::poll_ready(inner, &mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(Ok(())) => self.sent(send::send(&self.call, inner, request)),
+            Poll::Ready(Ok(())) => {
+                let sent = send::send(&mut self.call, inner, request);
+                self.sent(sent)
+            }
             Poll::Ready(Err(cause)) => {
                 self.reject(Phase::Ready, send::inner_error(self.call(), self.adapter, cause))
             }
@@ -217,8 +220,10 @@ where
                     continue;
                 }
                 StepProjection::Sent { future } => {
-                    let poll = || send::watched(&layer.watch, true, || future.poll(cx));
-                    match ready!(send::on_behalf_of(&layer.call, poll)) {
+                    let scope = send::OnBehalfOf::new(&mut layer.call);
+                    let polled = send::watched(&layer.watch, true, || future.poll(cx));
+                    drop(scope);
+                    match ready!(polled) {
                         Ok(response) => {
                             let watch = layer.watch.take();
                             Ok(send::accept(layer.call(), watch, response))

@@ -1,6 +1,7 @@
 //! Passing a request to the inner service, and taking in what comes back.
 
 use std::any::TypeId;
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -22,21 +23,42 @@ use crate::time::Moment;
 use crate::watch::{Adapter, Watch};
 use crate::wire;
 
-scoped_tls::scoped_thread_local!(static CURRENT: Option<Call>);
+thread_local! {
+    static CURRENT: Cell<Option<Call>> = const { Cell::new(None) };
+}
 
-/// Runs `step` on behalf of `call`, so that a call which a user's layer makes there is tied to it.
+/// While it lives, work is done on behalf of a call, so that a call which a user's layer makes is
+/// tied to that one. The handle is swapped in and out, which touches no reference count.
+pub(crate) struct OnBehalfOf<'a>(&'a mut Option<Call>);
+
+impl<'a> OnBehalfOf<'a> {
+    #[inline(always)]
+    pub(crate) fn new(call: &'a mut Option<Call>) -> Self {
+        swap_current(call);
+        Self(call)
+    }
+}
+
+impl Drop for OnBehalfOf<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        swap_current(self.0);
+    }
+}
+
 #[inline(always)]
-pub(crate) fn on_behalf_of<T>(call: &Option<Call>, step: impl FnOnce() -> T) -> T {
+fn swap_current(call: &mut Option<Call>) {
     // The model checker's threads share one real thread.
-    if cfg!(outbound_shuttle) { step() } else { CURRENT.set(call, step) }
+    if !cfg!(outbound_shuttle) {
+        _ = CURRENT.try_with(|current| *call = current.replace(call.take()));
+    }
 }
 
 /// Ties `new` to the call on whose behalf it is made, if there is one.
 #[inline]
 pub(crate) fn inherit(new: &Call) {
-    let Some(outer) = CURRENT.is_set().then(|| CURRENT.with(Clone::clone)).flatten() else {
-        return;
-    };
+    let mut current = None;
+    let Some(outer) = OnBehalfOf::new(&mut current).0.clone() else { return };
     let mut state = outer.lock();
     let own = &mut state[outer.at];
     // After the original request, it may be a copy from a layer that resends.
@@ -56,7 +78,9 @@ pub(crate) fn poll_ready<S: HttpService>(
     inner: &mut S,
     cx: &mut Context<'_>,
 ) -> Poll<Result<(), BoxError>> {
-    on_behalf_of(&None, || inner.poll_ready(cx).map_err(Into::into))
+    let mut nobody = None;
+    let _scope = OnBehalfOf::new(&mut nobody);
+    inner.poll_ready(cx).map_err(Into::into)
 }
 
 /// The inner service's future, and the watch over it.
@@ -65,13 +89,14 @@ pub(crate) type Sent<F> = (F, Option<Arc<dyn Watch>>);
 /// Calls `inner`, which is ready, for the layer at `call`.
 #[inline(always)]
 pub(crate) fn send<S: HttpService>(
-    call: &Option<Call>,
+    call: &mut Option<Call>,
     inner: &mut S,
     mut request: Request<RequestBody>,
 ) -> Result<Sent<S::Future>, Error> {
     // What answers with our body has more of our layers in it. Anything else is the transport.
     if TypeId::of::<S::Body>() == TypeId::of::<ResponseBody>() {
-        return Ok((on_behalf_of(call, || inner.call(request)), None));
+        let _scope = OnBehalfOf::new(call);
+        return Ok((inner.call(request), None));
     }
     let attempt = leave_for_transport(&mut request)?;
     let (mut head, body) = request.into_parts();
@@ -79,7 +104,8 @@ pub(crate) fn send<S: HttpService>(
     let transport = TypeId::of::<S::Future>();
     let watch = body.adapter.and_then(|it| (it.watch)(transport, &attempt, &mut head, has_body));
     let request = Request::from_parts(head, body);
-    Ok((on_behalf_of(call, || watched(&watch, false, || inner.call(request))), watch))
+    let _scope = OnBehalfOf::new(call);
+    Ok((watched(&watch, false, || inner.call(request)), watch))
 }
 
 #[inline(always)]
@@ -138,7 +164,12 @@ pub(crate) async fn send_later<S: HttpService>(
     request: Request<RequestBody>,
 ) -> Result<Sent<S::Future>, Error> {
     if let Some(mut wait) = wait {
-        poll_fn(|cx| on_behalf_of(&None, || wait.as_mut().poll(cx))).await?;
+        let waiting = poll_fn(|cx| {
+            let mut nobody = None;
+            let _scope = OnBehalfOf::new(&mut nobody);
+            wait.as_mut().poll(cx)
+        });
+        waiting.await?;
     }
     let ready = poll_fn(|cx| {
         let ready = poll_ready(&mut inner, cx);
@@ -149,7 +180,7 @@ pub(crate) async fn send_later<S: HttpService>(
     });
     ready.await.map_err(|cause| inner_error(&call, request.body().adapter, cause))?;
     resume(&call)?;
-    send(&Some(call), &mut inner, request)
+    send(&mut Some(call), &mut inner, request)
 }
 
 /// Lets a request that was held back go on, unless its time is up.

@@ -24,7 +24,7 @@ const EJECTION_ODDS: f64 = 9.0;
 
 const FIRST_EJECTION: Duration = Duration::from_secs(1);
 const LONGEST_EJECTION: Duration = Duration::from_secs(30);
-const TRIALS: u32 = 5;
+const TRIALS: u32 = 10;
 
 /// A moving average of latencies in seconds, which one outlier cannot move far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,6 +75,7 @@ pub(crate) struct Health {
     pub(crate) failure_rate: f64,
     pub(crate) standing: Standing,
     sampled_at: Option<Moment>,
+    sent_at: Option<Moment>,
     silence: Option<Silence>,
     /// When its latest call failed, unless that call succeeded.
     failed_at: Option<Moment>,
@@ -86,7 +87,7 @@ pub(crate) struct Health {
 
 impl Health {
     pub(crate) fn sent(&mut self, now: Moment) {
-        self.pending += 1;
+        (self.pending, self.sent_at) = (self.pending + 1, Some(now));
         let silence = self.silence.get_or_insert(Silence { first: now, last: now, calls: 0 });
         (silence.last, silence.calls) = (now, silence.calls + 1);
     }
@@ -158,7 +159,8 @@ impl Health {
     /// other has come for a second.
     pub(crate) fn wants_trial(&self, is_repeatable: bool, now: Moment) -> bool {
         let Standing::Ejected { until, .. } = self.standing else { return false };
-        self.pending == 0 && now >= if is_repeatable { until } else { until + FIRST_EJECTION }
+        let risked_from = self.sent_at.map_or(until, |at| at.max(until)) + FIRST_EJECTION;
+        self.pending == 0 && now >= if is_repeatable { until } else { risked_from }
     }
 
     /// How long a call would probably take, in seconds. `typical` is the route's latency.

@@ -31,6 +31,7 @@ use crate::replicas::Wish;
 use crate::{exchange, request};
 
 const SHUTTING_DOWN: ErrorKind = ErrorKind::Rejected("shutting_down");
+const NOTICEABLE_WAIT: Duration = Duration::from_millis(5);
 const DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// An HTTP/1.1 and HTTP/2 client that picks the replica and the connection for each request.
@@ -50,7 +51,15 @@ pub struct BeginCall;
 impl Policy for BeginCall {
     type State = ();
 
-    fn before(self: &Arc<Self>, _: &Call, _: &mut Request<RequestBody>) -> Action<()> {
+    fn before(self: &Arc<Self>, call: &Call, request: &mut Request<RequestBody>) -> Action<()> {
+        // A service above, such as a `Buffer`, may have kept the request. That is no wait for the server.
+        let report = call.report();
+        if report.phase() == Phase::Send && report.spent(Phase::Send) >= Some(NOTICEABLE_WAIT) {
+            let attempt = request.body().attempt();
+            attempt.into_iter().for_each(|it| {
+                [Phase::Ready, Phase::Send].into_iter().for_each(|phase| it.enter(phase))
+            });
+        }
         Action::go(())
     }
 

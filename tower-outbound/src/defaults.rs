@@ -57,9 +57,9 @@ impl Defaults {
                 .into_iter()
                 .for_each(|uri| *request.uri_mut() = uri);
         }
-        if let Some((user_info, _)) =
-            request.uri().authority().and_then(|it| it.as_str().rsplit_once('@'))
-        {
+        let authority = request.uri().authority().map_or("", |it| it.as_str());
+        if let Some(at) = authority.bytes().rposition(|byte| byte == b'@') {
+            let user_info = &authority[..at];
             let (user, password) = user_info.split_once(':').unwrap_or((user_info, ""));
             let value =
                 basic_auth(&percent_decode_str(&format!("{user}:{password}")).collect::<Vec<_>>());

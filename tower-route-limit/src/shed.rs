@@ -23,7 +23,7 @@ const MIN_SAMPLES: usize = 8;
 const BREAK_DIVISOR: u32 = 10;
 
 /// A queue is overloaded once it has lost this many calls, and one in `LOSS_DIVISOR`.
-const MIN_LOSSES: u32 = 8;
+const MIN_LOSSES: u32 = 3;
 const LOSS_DIVISOR: u32 = 50;
 
 /// Strict shedding loses calls itself, so after this long the evidence has to be found anew.

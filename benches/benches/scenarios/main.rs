@@ -4,6 +4,7 @@
 
 mod adaptive;
 mod breaker;
+mod diagnosis;
 mod hedging;
 mod overload;
 mod rate;
@@ -48,6 +49,9 @@ fn main() -> ExitCode {
     }
     if benches::wanted("rate") {
         rate::run(&mut targets);
+    }
+    if benches::wanted("diagnosis") {
+        diagnosis::run(&mut targets);
     }
     if targets.missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

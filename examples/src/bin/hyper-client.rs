@@ -10,8 +10,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let upstream = upstream.listen().await;
 
     let client = Client::new();
-    let response = client.get(upstream.url("/").parse()?).await?;
+    let response = client.get_url(upstream.url("/")).send().await?.error_for_status()?;
     println!("{}", response.body().report());
-    println!("{:?}", response.into_body().bytes(1 << 20).await?);
+    println!("{}", response.text().await?);
     Ok(())
 }

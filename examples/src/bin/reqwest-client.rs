@@ -14,7 +14,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .post(upstream.url("/orders"))
         .header("idempotency-key", "order-7")
         .body("one coffee");
-    let response = client.send(order).await?;
+    let response = order.send().await?;
     println!("{} from {}", response.status(), response.url());
     println!("{}", response.text().await?);
     Ok(())

@@ -124,6 +124,9 @@ impl Attempt {
             }
         } else if taker != Taker::Buffer {
             download.reader = Some((cx.waker().clone(), reader.take().map_or(now, |it| it.1)));
+        } else {
+            // It is woken below, but has not ceased to wait.
+            download.reader.clone_from(&reader);
         }
         // The transport's body keeps only the latest waker, so a reader that waits must come again.
         let woken =

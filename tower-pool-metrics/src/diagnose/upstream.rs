@@ -1,5 +1,6 @@
 //! Findings about the upstream.
 
+use tower_outbound_connect::internal::ReplicaFigures;
 use tower_outbound_core::internal::Brief;
 use tower_outbound_core::{Phase, StopReason};
 
@@ -41,22 +42,30 @@ pub(super) fn bad_replica(view: &View) -> Verdict {
         || view.replicas.iter().filter(|it| it.state == "healthy" && it.calls > it.failures);
     let quickest =
         healthy().filter_map(|it| it.latency).min().filter(|_| view.recent.counts.calls > 0)?;
-    let bad = view.replicas.iter().filter_map(|it| match (it.state, it.latency) {
-        ("ejected" | "trial" | "unreachable", _) => Some(format!(
-            "{} is {} and has failed {} of {} calls",
-            it.address,
-            it.state.replace("trial", "on trial"),
-            it.failures,
-            it.calls
-        )),
-        ("healthy", Some(latency)) if latency >= (8 * quickest).max(NOTICEABLE) => Some(format!(
-            "{} takes {}, and the quickest {}",
-            it.address,
-            Brief(latency),
-            Brief(quickest)
-        )),
-        _ => None,
-    });
+    // While all of them fail often, one may be ejected by chance.
+    let share = |it: &ReplicaFigures| it.failures as f64 / it.calls.max(1) as f64;
+    let usual = healthy().map(share).fold(0.0, f64::max);
+    let stands_out =
+        |it: &&ReplicaFigures| usual < 0.1 || share(it) > 3.0 * usual || it.state == "unreachable";
+    let bad =
+        view.replicas.iter().filter(stands_out).filter_map(|it| match (it.state, it.latency) {
+            ("ejected" | "trial" | "unreachable", _) => Some(format!(
+                "{} is {} and has failed {} of {} calls",
+                it.address,
+                it.state.replace("trial", "on trial"),
+                it.failures,
+                it.calls
+            )),
+            ("healthy", Some(latency)) if latency >= (8 * quickest).max(NOTICEABLE) => {
+                Some(format!(
+                    "{} takes {}, and the quickest {}",
+                    it.address,
+                    Brief(latency),
+                    Brief(quickest)
+                ))
+            }
+            _ => None,
+        });
     let evidence = Some(bad.collect::<Vec<_>>().join("; ")).filter(|it| !it.is_empty())?;
     Some((evidence, "calls go to the others meanwhile: repair or remove it".into()))
 }
@@ -64,9 +73,7 @@ pub(super) fn bad_replica(view: &View) -> Verdict {
 pub(super) fn failing(view: &View) -> Verdict {
     let counts = &view.recent.counts;
     let failed = counts.failed_attempts.saturating_sub(counts.stale);
-    let sent = counts.attempts.saturating_sub(
-        counts.rejections.values().sum::<u64>() + count(&counts.expiries, Phase::Queue.as_str()),
-    );
+    let sent = counts.attempts;
     is_many(failed, sent, 10).then(|| {
         (
             format!("{failed} of {sent} attempts got a server error or lost their connection"),

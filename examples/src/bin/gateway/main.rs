@@ -3,7 +3,7 @@
 mod config;
 mod proxy;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -35,13 +35,34 @@ async fn main() -> ExitCode {
     )
 }
 
-async fn run(path: &std::path::Path) -> Result<(), BoxError> {
-    let config: Config = toml::from_str(&std::fs::read_to_string(path)?)?;
+fn load(path: &Path) -> Result<Config, BoxError> {
+    Ok(toml::from_str(&std::fs::read_to_string(path)?)?)
+}
+
+/// Applies the file's `client` table anew at each `SIGHUP`.
+#[cfg(unix)]
+fn reload_on_hangup(client: Client, path: PathBuf) -> std::io::Result<()> {
+    let mut hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            match load(&path).and_then(|config| Ok(client.reload(&config.client)?)) {
+                Ok(()) => println!("reloaded"),
+                Err(error) => eprintln!("gateway: {}: {error}", path.display()),
+            }
+        }
+    });
+    Ok(())
+}
+
+async fn run(path: &Path) -> Result<(), BoxError> {
+    let config = load(path)?;
     let prometheus = install_prometheus()?;
     let client = Client::builder()
         .settings(&config.client)?
         .metrics(|metrics| metrics.export_metrics())
         .build();
+    #[cfg(unix)]
+    reload_on_hangup(client.clone(), path.into())?;
     let pool = client.metrics().clone();
     let status = move || async move {
         Json(serde_json::json!({ "pool": pool.snapshot(), "findings": pool.diagnose() }))
@@ -51,14 +72,16 @@ async fn run(path: &std::path::Path) -> Result<(), BoxError> {
         .route("/pool", get(status))
         .fallback(proxy::forward)
         .layer(InboundDeadlineLayer::new(config.max_timeout))
-        .with_state(Proxy::new(client, config.upstreams));
+        .with_state(Proxy::new(client.clone(), config.upstreams));
 
     let listening = tokio::net::TcpListener::bind(config.listen).await;
     let listener =
         listening.map_err(|error| format!("cannot listen on {}: {error}", config.listen))?;
     let stop = stop_signal()?;
     println!("listening on http://{}", listener.local_addr()?);
-    Ok(axum::serve(listener, app).with_graceful_shutdown(stop).await?)
+    axum::serve(listener, app).with_graceful_shutdown(stop).await?;
+    client.shutdown(config.max_timeout).await;
+    Ok(())
 }
 
 fn install_prometheus() -> Result<PrometheusHandle, BoxError> {
