@@ -1,4 +1,4 @@
-//! Against nginx and HAProxy. `.ci/real-servers` starts them and runs these tests.
+//! Against nginx, HAProxy and Caddy. `.ci/real-servers` starts them and runs these tests.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -13,6 +13,8 @@ const NGINX: &str = "http://127.0.0.1:18480";
 const NGINX_TLS: &str = "https://localhost:18481";
 const HAPROXY: &str = "http://127.0.0.1:18482";
 const HAPROXY_TLS: &str = "https://localhost:18483";
+const CADDY: &str = "http://127.0.0.1:18484";
+const CADDY_TLS: &str = "https://localhost:18485";
 
 fn directory() -> String {
     std::env::var("SERVERS").expect("run by .ci/real-servers")
@@ -81,7 +83,11 @@ async fn a_limit_keeps_within_limit_conn_and_retry_after_within_limit_req() {
 #[ignore = "needs nginx and HAProxy"]
 async fn reloads_under_load_lose_no_get_and_duplicate_no_post() {
     let ids = AtomicUsize::new(0);
-    for (server, urls) in [("nginx", [NGINX, NGINX_TLS]), ("haproxy", [HAPROXY, HAPROXY_TLS])] {
+    for (server, urls) in [
+        ("nginx", [NGINX, NGINX_TLS]),
+        ("haproxy", [HAPROXY, HAPROXY_TLS]),
+        ("caddy", [CADDY, CADDY_TLS]),
+    ] {
         let (client, done) = (Client::new(), AtomicBool::new(false));
         let caller = async |url| {
             let mut posts = Vec::new();

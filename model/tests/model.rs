@@ -1,6 +1,6 @@
 //! The real layers, with shuttle's lock in place of std's, under thousands of schedules.
 //!
-//! Threads switch at locks and at the slot counter.
+//! Threads switch at locks.
 
 #![cfg(outbound_shuttle)]
 
@@ -21,9 +21,6 @@ use tower_idempotent_retry::{IdempotentRetryLayer, RequestBody, RetryBudget};
 use tower_route_limit::{Fairness, RouteLimitLayer};
 
 fn check(test: impl Fn() + Clone + Send + Sync + 'static) {
-    // The list of calls in progress spans the process, and an execution must meet only its own.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
     let mut config = shuttle::Config::new();
     config.stack_size = 1 << 20;
     Runner::new(RandomScheduler::new_from_seed(1, 3000), config.clone()).run(test.clone());

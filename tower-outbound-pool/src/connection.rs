@@ -30,7 +30,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 
 pub(crate) enum Sender {
     Http1(Mutex<http1::SendRequest<RequestBody>>),
-    Http2(Mutex<http2::SendRequest<RequestBody>>),
+    /// `None` once it has taken its last call.
+    Http2(Mutex<Option<http2::SendRequest<RequestBody>>>),
 }
 
 /// The counts and flags change only under the lock of its origin, unless they say otherwise.
@@ -75,7 +76,20 @@ impl Connection {
                 self.busy_with.store(usage, SeqCst);
                 Either::Left(sender.try_send_request(request))
             }
-            Sender::Http2(sender) => Either::Right(sender.lock().try_send_request(request)),
+            Sender::Http2(sender) => Either::Right(
+                sender.lock().as_mut().expect("kept while a call has it").try_send_request(request),
+            ),
+        }
+    }
+
+    /// HTTP/2: once no call can come, lets hyper close it when its last stream or tunnel has ended.
+    #[inline]
+    pub(crate) fn let_go_if_done(&self) {
+        if let Sender::Http2(sender) = &self.sender
+            && self.is_closed.load(Relaxed)
+            && self.streams.load(Relaxed) == 0
+        {
+            sender.lock().take();
         }
     }
 
@@ -116,7 +130,7 @@ struct Http2Driver<T: Read + Write + Unpin + Send + 'static> {
     result: hyper::Result<()>,
     new: Subtasks,
     running: FuturesUnordered<BoxFuture<'static, ()>>,
-    streams_in_window: usize,
+    most_streams: usize,
 }
 
 impl<T: Read + Write + Unpin + Send + 'static> Driver for Http2Driver<T> {
@@ -138,7 +152,7 @@ impl<T: Read + Write + Unpin + Send + 'static> Driver for Http2Driver<T> {
     }
 
     fn max_streams(&self) -> Option<usize> {
-        Some(self.dispatcher.as_ref()?.current_max_send_streams().min(self.streams_in_window))
+        Some(self.dispatcher.as_ref()?.current_max_send_streams().min(self.most_streams))
     }
 }
 
@@ -218,14 +232,13 @@ where
     let (new, expiry, mut timer) = (Subtasks::default(), dial.expiry(), Timer::default());
     let greet = async {
         let (sender, dispatcher) = config.hyper.http2(new.clone()).handshake(io).await?;
-        let (running, streams_in_window) =
-            (FuturesUnordered::new(), config.hyper.streams_in_window());
+        let (running, most_streams) = (FuturesUnordered::new(), config.hyper.most_streams());
         let mut driver = Http2Driver {
             dispatcher: Some(dispatcher),
             result: Ok(()),
             new,
             running,
-            streams_in_window,
+            most_streams,
         };
         // The server's SETTINGS say how many streams it allows.
         let settings = poll_fn(|cx| match driver.poll(cx) {
@@ -237,7 +250,7 @@ where
             Poll::Pending => Poll::Pending,
         });
         settings.await?;
-        Ok((Sender::Http2(Mutex::new(sender)), Box::new(driver) as Box<dyn Driver>))
+        Ok((Sender::Http2(Mutex::new(Some(sender))), Box::new(driver) as Box<dyn Driver>))
     };
     let mut greet = std::pin::pin!(greet);
     poll_fn(|cx| {

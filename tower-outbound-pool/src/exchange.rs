@@ -62,7 +62,7 @@ pub(crate) async fn send(
         };
         attempt.set_delivery(Delivery::NeverSent);
         connection.socket.retire(CloseReason::Peer);
-        if exchange.usage == 1 || !hyper.resends_canceled {
+        if exchange.was_dialled || !hyper.resends_canceled {
             return Err(attempt.error(Symptom::Canceled.meaning()).with_cause(error.into_error()));
         }
         exchange.end(None);
@@ -76,6 +76,8 @@ struct Exchange {
     connection: Arc<Connection>,
     lease: Lease,
     usage: u64,
+    /// The connection was dialled just now, and has not lain in the pool.
+    was_dialled: bool,
     sent_at: Moment,
     /// The replica no longer counts it as waiting for its head.
     is_settled: AtomicBool,
@@ -122,6 +124,7 @@ impl Exchange {
             connection,
             lease,
             usage,
+            was_dialled: dial.is_some(),
             sent_at,
             is_settled,
             is_judged,
@@ -184,7 +187,9 @@ impl Exchange {
         let symptom = Symptom::of(&cause, None);
         let is_closed = symptom.is_closed_connection();
         attempt.set_delivery(match symptom {
-            _ if is_closed && self.lease.carried_nothing() => Delivery::NeverSent,
+            _ if is_closed && self.lease.carried_nothing(symptom == Symptom::Lost) => {
+                Delivery::NeverSent
+            }
             Symptom::GoneAway => Delivery::Refused,
             // Only below an error of hyper's can these be a connector's, and then it is a tunnel's.
             Symptom::Unreachable | Symptom::Unacceptable | Symptom::Invalid => {
@@ -196,7 +201,8 @@ impl Exchange {
             return error;
         }
         let mut meaning = symptom.meaning();
-        let was_stale = is_closed && self.lease.was_idle();
+        let was_stale =
+            is_closed && (self.lease.was_idle() || (self.usage == 1 && !self.was_dialled));
         self.is_judged.store(was_stale || symptom == Symptom::GoneAway, Relaxed);
         if is_closed {
             self.connection.socket.retire(CloseReason::Peer);

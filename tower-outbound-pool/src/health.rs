@@ -21,6 +21,8 @@ const SILENCE_RETEST: Duration = Duration::from_secs(1);
 const BAD_SHARE: f64 = 0.3;
 /// The log of the odds at which it is ejected. Among healthy peers, three failures reach it.
 const EJECTION_ODDS: f64 = 9.0;
+/// What stays against a replica that is on trial. Among healthy peers, one more failure ejects it.
+const TRIAL_EVIDENCE: f64 = 7.0;
 
 const FIRST_EJECTION: Duration = Duration::from_secs(1);
 const LONGEST_EJECTION: Duration = Duration::from_secs(30);
@@ -72,10 +74,13 @@ pub(crate) struct Health {
     pub(crate) calls: u64,
     pub(crate) failures: u64,
     pub(crate) latency: Average,
-    pub(crate) failure_rate: f64,
+    /// Over about its last 20 calls, and its last 200.
+    failure_rates: [f64; 2],
     pub(crate) standing: Standing,
     sampled_at: Option<Moment>,
     sent_at: Option<Moment>,
+    /// When the newest call that has given a latency was sent.
+    sample_sent_at: Option<Moment>,
     silence: Option<Silence>,
     /// When its latest call failed, unless that call succeeded.
     failed_at: Option<Moment>,
@@ -102,44 +107,57 @@ impl Health {
         self.silence.is_some_and(|silence| silence.first <= at)
     }
 
+    /// A call that a later one has overtaken says more about its endpoint than about the replica.
     pub(crate) fn took(&mut self, time: Duration, now: Moment) {
+        if self.sample_sent_at > Some(now - time) {
+            return;
+        }
+        self.sample_sent_at = Some(now - time);
         let age = self.sampled_at.replace(now).map_or(0.0, |at| (now - at).as_secs_f64());
         self.latency.add(time, (age / LATENCY_HALF_LIFE).clamp(0.25, 1.0));
     }
 
     /// It has answered nothing at all for `time`, which is no outlier.
     pub(crate) fn was_silent(&mut self, time: Duration, now: Moment) {
-        self.latency = Average::default();
+        (self.latency, self.sample_sent_at) = (Average::default(), None);
         self.took(time, now);
     }
 
-    pub(crate) fn succeeded(&mut self, now: Moment) {
-        self.calls += 1;
-        self.failure_rate *= 0.95;
-        self.failed_at = None;
-        if self.evidence > 0.0 {
-            self.evidence = (self.evidence + (1.0 - BAD_SHARE).ln()).max(0.0);
+    fn count(&mut self, is_failure: bool) {
+        (self.calls, self.failures) = (self.calls + 1, self.failures + u64::from(is_failure));
+        for (rate, span) in self.failure_rates.iter_mut().zip([20, 200]) {
+            *rate += (f64::from(u8::from(is_failure)) - *rate) / self.calls.min(span) as f64;
         }
+    }
+
+    /// The higher of the two, so that neither a sudden nor a steady rate is missed.
+    pub(crate) fn failure_rate(&self) -> f64 {
+        self.failure_rates[0].max(self.failure_rates[1])
+    }
+
+    pub(crate) fn succeeded(&mut self, now: Moment) {
+        self.count(false);
+        self.failed_at = None;
+        let floor = if self.standing == Standing::Healthy { 0.0 } else { TRIAL_EVIDENCE };
+        self.evidence = (self.evidence + (1.0 - BAD_SHARE).ln()).max(floor);
         if let Standing::Ejected { until, passed } = &mut self.standing {
             *passed += u32::from(now >= *until);
             if *passed == TRIALS {
-                (self.standing, self.failure_rate) = (Standing::Healthy, 0.0);
+                (self.standing, self.failure_rates) = (Standing::Healthy, [0.0; 2]);
             }
         }
     }
 
     /// A failure counts for less the more its peers fail too, and for nothing if they always do.
     pub(crate) fn failed(&mut self, peers: Peers, now: Moment) {
-        (self.calls, self.failures) = (self.calls + 1, self.failures + 1);
-        self.failure_rate += 0.05 * (1.0 - self.failure_rate);
+        self.count(true);
         self.failed_at = Some(now);
+        if matches!(self.standing, Standing::Ejected { until, .. } if now < until) {
+            return;
+        }
         let usual = peers.failure_rate.max(0.01);
         self.evidence += ((usual + (1.0 - usual) * BAD_SHARE) / usual).ln();
-        let is_bad = match self.standing {
-            Standing::Healthy => self.evidence >= EJECTION_ODDS,
-            Standing::Ejected { until, .. } => now >= until,
-        };
-        if is_bad && peers.any_works {
+        if self.evidence >= EJECTION_ODDS && peers.any_works {
             self.eject(now);
         }
     }
@@ -148,7 +166,7 @@ impl Health {
         let recent = self.last_ejection.filter(|(ended, _)| now < *ended + 2 * LONGEST_EJECTION);
         let length = recent.map_or(FIRST_EJECTION, |(_, last)| (3 * last).min(LONGEST_EJECTION));
         self.standing = Standing::Ejected { until: now + length, passed: 0 };
-        (self.last_ejection, self.evidence) = (Some((now + length, length)), 0.0);
+        (self.last_ejection, self.evidence) = (Some((now + length, length)), TRIAL_EVIDENCE);
     }
 
     pub(crate) fn works(&self) -> bool {

@@ -89,7 +89,10 @@ impl Outage {
         let is_older = |at: Option<Moment>, age| at.is_none_or(|at| now >= at + age);
         if !self.is_unreachable(rules, now) {
             Verdict::Wait
-        } else if is_older(self.last_dial.max(self.judged_at), STALE_AFTER * rules.probe_interval) {
+        } else if is_older(
+            self.last_dial.max(self.judged_at),
+            rules.probe_interval.saturating_mul(STALE_AFTER),
+        ) {
             self.judged_at = Some(now);
             Verdict::Test
         } else {

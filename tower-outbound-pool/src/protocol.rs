@@ -177,8 +177,11 @@ impl HyperBuilder {
         builder
     }
 
-    /// How many streams a connection's window covers.
-    pub(crate) fn streams_in_window(&self) -> usize {
+    /// How many streams a connection may have: those that its window covers, or one if it is not reused.
+    pub(crate) fn most_streams(&self) -> usize {
+        if self.max_idle == 0 {
+            return 1;
+        }
         let window = if self.has_own_connection_window { 1 } else { self.stream_window.max(1) };
         (LARGEST_WINDOW / window).max(1) as usize
     }

@@ -260,3 +260,47 @@ async fn addresses_that_the_connector_would_ignore_are_refused() {
     let failing = tower::service_fn(|_: Uri| ready(Err::<DialerIo, _>("no way")));
     assert!(Pool::new(failing).warm(Uri::from_static(API), 2).await.is_err());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_meets_an_unread_goaway_does_not_stop_the_uploads_on_its_connection() {
+    let (accepted, mut connections) = tokio::sync::mpsc::unbounded_channel();
+    let upstream = Upstream::raw(move |_, io| {
+        let accepted = accepted.clone();
+        async move { drop(accepted.send(Frames::accept(io).await)) }
+    });
+    let (pool, (sender, body)) = (pool(&upstream, true), testkit::streaming());
+    let upload = tokio::spawn(pool.clone().oneshot(request("PUT", API, body)));
+    let mut frames = connections.recv().await.unwrap();
+    settle().await;
+    // Neither line lets the connection's task run before the request is with it.
+    frames.go_away(1, 0).await;
+    assert!(pool.clone().oneshot(get(API)).await.unwrap_err().delivery().is_unprocessed());
+    drop(sender);
+    tokio::spawn(frames.serve(|| ()));
+    assert_eq!(upload.await.unwrap().unwrap().status(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http2_connection_closes_after_its_tunnel() {
+    let upstream = Upstream::raw(|_, io| async move {
+        let mut connection = h2::server::handshake(io).await.unwrap();
+        while let Some(Ok((request, mut respond))) = connection.accept().await {
+            let mut to = respond.send_response(http::Response::new(()), false).unwrap();
+            tokio::spawn(async move {
+                let mut from = request.into_body();
+                while let Some(Ok(data)) = from.data().await {
+                    _ = to.send_data(data, false);
+                }
+                _ = to.send_data(Default::default(), true);
+            });
+        }
+    });
+    let pool = pool(&upstream, true);
+    let response = pool.clone().oneshot(request("CONNECT", "api.test:80", empty())).await.unwrap();
+    let mut io = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
+    sleep(secs(100)).await;
+    io.write_u32(7).await.unwrap();
+    assert_eq!(io.read_u32().await.unwrap(), 7);
+    drop(io);
+    assert!(pool.shutdown(secs(1)).await && upstream.sockets().now() == 0);
+}

@@ -32,8 +32,8 @@ impl ClientBuilder {
     ///
     /// The connector is asked for each request's host, and is trusted to add TLS for `https`. We
     /// add it instead if a TLS or proxy setting was made, if the connector returns a bare TCP
-    /// stream, or if the [`pool`](Self::pool) has a resolver or addresses. In that last case the
-    /// connector is asked for URIs such as `http://10.0.0.7:443`.
+    /// stream, or if the [`pool`](Self::pool) has a resolver or addresses. In those last two
+    /// cases the connector is asked for URIs such as `http://10.0.0.7:443`.
     ///
     /// To have DNS, TCP and TLS timed apart, build it with [`TimedResolver`](crate::TimedResolver)
     /// and [`TimedTcp`](crate::TimedTcp).
@@ -59,8 +59,8 @@ impl ClientBuilder {
             (self.layers.limit.connector_layer(), self.layers.metrics.connector_layer());
         let mut pool =
             std::mem::take(&mut self.pool).connector_layer(limit).connector_layer(metrics);
-        let lacks_tls =
-            pool.picks_addresses() || is_plain::<C::Response>() || self.proxies.is_some();
+        let is_tcp = pool.picks_addresses() || is_plain::<C::Response>();
+        let lacks_tls = is_tcp || self.proxies.is_some();
         #[cfg(feature = "rustls-no-provider")]
         let lacks_tls = lacks_tls || self.tls.is_set();
         if !lacks_tls {
@@ -73,6 +73,8 @@ impl ClientBuilder {
                 .per_attempt
                 .push(MapRequestLayer::new(move |request| authorize(&proxies, request)));
         }
+        let connector =
+            connector.map_request(if is_tcp { without_tls } else { std::convert::identity });
         let connector =
             DialAddress::new(connector.map_err(Into::<BoxError>::into as fn(C::Error) -> BoxError));
         let connector = ViaProxy { connector, proxies: self.proxies.clone() };
@@ -143,4 +145,12 @@ impl ClientBuilder {
 
 fn refuse(setting: Option<&str>, problem: &str) -> Result<(), InvalidSetting> {
     setting.map_or(Ok(()), |name| Err(InvalidSetting::new(name, problem)))
+}
+
+/// The same host and port under `http`, so that a connector neither refuses it nor adds TLS too.
+fn without_tls(uri: Uri) -> Uri {
+    let plain = uri.host().filter(|_| uri.scheme_str() == Some("https"));
+    plain
+        .and_then(|host| format!("http://{host}:{}", uri.port_u16().unwrap_or(443)).parse().ok())
+        .unwrap_or(uri)
 }

@@ -4,6 +4,7 @@
 
 mod adaptive;
 mod breaker;
+mod chart;
 mod diagnosis;
 mod hedging;
 mod overload;

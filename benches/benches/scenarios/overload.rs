@@ -63,8 +63,22 @@ pub(crate) fn run(targets: &mut Targets) {
             row
         })
     };
-    let (fifo, _, ours) =
+    let (fifo, reject, ours) =
         (table("timeout over FIFO", fifo), table("reject when full", reject), table("ours", ours));
+    if let Ok(path) = std::env::var("CHART") {
+        let worst = |rows: [[f64; 7]; 3]| {
+            (1..5).map(move |at| rows.iter().map(|row| row[at]).fold(100.0, f64::min))
+        };
+        let lines = [
+            ("tower-outbound", ours),
+            ("reject when full", reject),
+            ("timeout over a FIFO semaphore", fifo),
+        ];
+        let lines = lines.map(|(name, rows)| {
+            (name, [0.9, 1.2, 2.0, 5.0].into_iter().zip(worst(rows)).collect())
+        });
+        crate::chart::draw(&path, lines).expect("the chart can be written");
+    }
     let all = |columns: std::ops::Range<usize>, floor: f64| {
         ours.iter().all(|row| row[columns.clone()].iter().all(|share| *share >= floor))
     };

@@ -260,7 +260,10 @@ impl Watch for Sending {
             None => Symptom::of(&*cause, self.scheme.as_ref().map(Scheme::as_str)),
         };
         let socket = match &lease {
-            Some(lease) if symptom.is_closed_connection() && lease.carried_nothing() => {
+            Some(lease)
+                if symptom.is_closed_connection()
+                    && lease.carried_nothing(symptom == Symptom::Lost) =>
+            {
                 SocketEvidence::CarriedNothing
             }
             Some(lease) if lease.is_http1() => SocketEvidence::Http1,

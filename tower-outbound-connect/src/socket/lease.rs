@@ -105,14 +105,14 @@ impl Lease {
         state.is_answered && state.protocol == Protocol::Http1
     }
 
-    /// Of a socket that has failed: whether no byte has left since the lease began. It then makes
-    /// sure that none will.
-    pub fn carried_nothing(&self) -> bool {
+    /// Of a send that has failed with the socket: whether no byte has left since the lease began. It
+    /// then makes sure that none will. Unless it `is_lost`, an HTTP/2 connection may still serve others.
+    pub fn carried_nothing(&self, is_lost: bool) -> bool {
         let is_unchanged = || self.socket.writes.load(SeqCst) == self.writes;
-        is_unchanged() && {
+        if is_unchanged() && (is_lost || self.socket.status().1 == Protocol::Http1) {
             self.socket.shut.store(true, SeqCst);
-            is_unchanged()
         }
+        self.socket.shut.load(SeqCst) && is_unchanged()
     }
 
     /// The socket had died while idle. A pool hands out its freshest socket, so the others have too.

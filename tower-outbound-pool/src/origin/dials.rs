@@ -47,6 +47,12 @@ impl State {
     pub(super) fn dial_for(&mut self, id: u64, now: Moment) -> bool {
         let waiter = &self.waiters[&id];
         let Some(replica) = self.replicas.to_dial(&waiter.wish, now) else { return false };
+        // While another address hangs, no round of failures ends that would space the dials.
+        let is_resting = self.replicas.all[replica].dial_failure.is_some()
+            && !self.replicas.all[replica].is_worth_dialling(now);
+        if is_resting && self.overdue_dials > 0 && !self.outage.is_failing() {
+            return false;
+        }
         let dial = self.start_dial(replica, waiter.attempt.clone(), Some(id));
         self.waiters.entry(id).and_modify(|waiter| waiter.dial = Some(dial));
         self.without_dial.remove(&id);
@@ -67,7 +73,6 @@ impl State {
             self.replicas.to_dial(&Wish::default(), now).filter(|_| self.queued_dials.is_empty())
         {
             let id = self.start_dial(replica, attempt.cloned(), None);
-            self.dials[&id].dial.stop_reporting();
             self.outage.dialling(Duration::ZERO, &self.config.outage, now);
             self.mark_overdue(id);
         }
@@ -153,7 +158,9 @@ impl State {
             } else {
                 self.cancel_dial(id);
             }
-        } else if let Some(warm) = waiter.filter(|id| self.waiters[id].attempt.is_none()) {
+        } else if let Some(warm) =
+            waiter.filter(|id| self.waiters.get(id).is_some_and(|it| it.attempt.is_none()))
+        {
             self.cancel_dial(id);
             self.finish(warm, Ok(None));
         } else {
@@ -177,7 +184,8 @@ impl State {
     /// A hung dial whose call is gone gives up its socket to one that waits for it.
     fn make_room(&mut self, now: Moment) {
         let is_hung = |it: &PendingDial| {
-            !it.is_queued && it.waiter.is_none() && now >= it.dial.phase().1 + self.spare_after()
+            let is_abandoned = it.waiter.is_none_or(|id| !self.waiters.contains_key(&id));
+            !it.is_queued && is_abandoned && now >= it.dial.phase().1 + self.spare_after()
         };
         let hung = self
             .dials
@@ -192,6 +200,7 @@ impl State {
     fn mark_overdue(&mut self, id: u64) {
         let Some(pending) = self.dials.get_mut(&id) else { return };
         pending.is_overdue = true;
+        pending.dial.stop_reporting();
         self.overdue_dials += 1;
         let (replica, waiter) = (pending.replica, pending.waiter);
         self.replicas.get(replica).into_iter().for_each(|it| it.overdue_dials += 1);

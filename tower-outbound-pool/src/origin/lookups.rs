@@ -33,7 +33,8 @@ impl State {
 
     #[cold]
     fn look_up(&mut self, timeout: Duration, now: Moment) {
-        let (id, idle_after) = (self.next_in_order(), 2 * self.config.lookup_interval);
+        let (id, idle_after) =
+            (self.next_in_order(), self.config.lookup_interval.saturating_mul(2));
         let Some(lookups) = &mut self.lookups else { return };
         let was_idle = lookups.asked_at.replace(now).is_some_and(|at| now > at + idle_after);
         lookups.awaited_until = was_idle.then(|| now + SHORT_INTERVAL);

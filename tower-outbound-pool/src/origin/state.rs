@@ -80,6 +80,8 @@ pub(crate) struct State {
     pub(crate) outage: Outage,
     /// The pool is gone or shutting down, so no connection is kept.
     pub(crate) is_draining: bool,
+    /// What calls fail with once a shutdown has run out of time.
+    pub(super) aborted: Option<Error>,
     pub(super) config: Arc<Config>,
     pub(super) uri: http::Uri,
     pub(super) route: Route,
@@ -132,6 +134,7 @@ impl State {
             replicas,
             outage: Outage::default(),
             is_draining: false,
+            aborted: None,
             config,
             route: Route::from_uri(&uri),
             uri,
@@ -235,6 +238,7 @@ impl State {
     #[inline]
     pub(crate) fn stream_ended(&mut self, connection: &Connection) {
         connection.streams.fetch_sub(1, Relaxed);
+        connection.let_go_if_done();
         self.serve();
     }
 
@@ -249,6 +253,7 @@ impl State {
     pub(crate) fn closed(&mut self, connection: &Arc<Connection>) {
         if !connection.is_closed.swap(true, Relaxed) {
             self.stop_expecting(connection);
+            connection.let_go_if_done();
             self.replicas.get(connection.replica).into_iter().for_each(|it| it.closed(connection));
             self.serve();
         }
@@ -270,6 +275,8 @@ impl State {
     /// Fails every waiting call with `error`, and closes every socket at once.
     pub(crate) fn abort(&mut self, error: &Error) {
         self.fail_waiters(error, |_| true);
+        (self.aborted, self.is_draining) = (Some(error.clone()), true);
+        self.drain();
         self.effects.extend(self.tasks.values_mut().filter_map(Option::take).map(Effect::Abort));
     }
 }

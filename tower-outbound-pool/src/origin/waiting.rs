@@ -55,6 +55,7 @@ impl State {
         attempt: Option<&Attempt>,
         now: Moment,
     ) -> Result<u64, Error> {
+        self.aborted.clone().map_or(Ok(()), Err)?;
         let rules = self.config.outage;
         if self.dials.len() == self.queued_dials.len() {
             self.outage.forget_if_old(&rules, now);

@@ -95,7 +95,7 @@ impl Replicas {
         let peers = || self.all.iter().filter(|it| it.id != id).map(|it| &it.health);
         let rates = || peers().filter(|it| it.standing == Standing::Healthy && it.calls > 0);
         let failure_rate =
-            rates().map(|it| it.failure_rate).sum::<f64>() / rates().count().max(1) as f64;
+            rates().map(|it| it.failure_rate()).sum::<f64>() / rates().count().max(1) as f64;
         let peers = Peers { failure_rate, any_works: peers().any(|it| it.works()) };
         self.get(id).into_iter().for_each(|replica| replica.health.failed(peers, now));
     }

@@ -268,3 +268,19 @@ async fn the_snapshot_of_one_client_looks_at_no_call_of_another() {
     settle().await;
     assert!(clients.iter().map(|it| it.metrics().snapshot().total.in_flight).eq(0..20));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_dial_that_lost_its_race_does_not_disturb_the_call_that_began_it() {
+    let dialer =
+        Dialer::slow(&Upstream::new(|_| Reply::ok().after(secs(3))).tls(&["http/1.1"]), secs(2));
+    let builder =
+        Client::builder().tls_config(tls::client_config()).deadline(|it| it.dial_timeout(ms(2500)));
+    let client = builder.build_with_connector(dialer.clone());
+    let only_one = async {
+        settle().await;
+        dialer.set_handshake(ms(1));
+    };
+    let response =
+        tokio::join!(client.send(post("https://api.test", "order")), only_one).0.unwrap();
+    assert_eq!(response.body().report().spent(Phase::Head), Some(secs(3)));
+}

@@ -86,24 +86,28 @@ async fn a_slow_replica_gets_few_calls_and_a_hedge_or_retry_goes_elsewhere() {
 
 #[tokio::test(start_paused = true)]
 async fn an_error_of_every_replica_a_slow_endpoint_or_a_tiny_deadline_is_held_against_none() {
-    fastrand::seed(3);
-    let upstreams = [0; 3].map(|_| {
-        Upstream::new(|seen| match seen.path() {
-            "/broken" => Reply::status(500),
-            "/slow" => Reply::ok().after(secs(2)),
-            _ => Reply::ok().after(ms(10)),
-        })
-    });
-    let client = on(&Network::of(&upstreams), speaking(true));
-    let any = || match fastrand::u8(..20) {
-        0..2 => get("http://api.test/broken"),
-        2 => get("http://api.test/slow"),
-        3..6 => get(API).with(Timeout::total(ms(2))),
-        _ => get(API),
-    };
-    traffic(200, secs(15), || client.send(any())).await;
-    assert!(upstreams.iter().all(|it| it.count() > 750), "{:?}", replicas(&client));
-    assert!(replicas(&client).iter().all(|it| it.state == "healthy" && it.failures < it.calls / 6));
+    for seed in 0..4 {
+        fastrand::seed(seed);
+        let upstreams = [0; 3].map(|_| {
+            Upstream::new(|seen| match seen.path() {
+                "/broken" => Reply::status(500),
+                "/slow" => Reply::ok().after(secs(2)),
+                _ => Reply::ok().after(ms(10)),
+            })
+        });
+        let client = on(&Network::of(&upstreams), speaking(true));
+        let any = || match fastrand::u8(..20) {
+            0..2 => get("http://api.test/broken"),
+            2 => get("http://api.test/slow"),
+            3..6 => get(API).with(Timeout::total(ms(2))),
+            _ => get(API),
+        };
+        traffic(200, secs(15), || client.send(any())).await;
+        assert!(upstreams.iter().all(|it| it.count() > 750), "{:?}", replicas(&client));
+        assert!(
+            replicas(&client).iter().all(|it| it.state == "healthy" && it.failures < it.calls / 6)
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -214,4 +218,32 @@ async fn a_list_or_a_stream_gives_the_addresses_and_tls_keeps_the_name() {
         );
         assert_eq!(upstreams[index].count(), before + 5);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_refuses_is_not_dialled_in_a_loop_while_another_hangs() {
+    let network = Network::of(&fleet(2));
+    network.set(0, Host::Dropping);
+    network.set(1, Host::Refusing);
+    let client = on(&network, Client::builder().timeout(secs(5)));
+    let storm = async {
+        while network.sockets().total() < 50 {
+            settle().await;
+        }
+    };
+    tokio::select! {
+        result = fetch(&client, API) => assert!(result.is_err()),
+        () = storm => panic!("50 dials"),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn addresses_for_one_route_leave_the_others_with_one_layer_of_tls() {
+    let network = Network::of(&[healthy().tls(&["h2"])]);
+    let builder = Client::builder()
+        .tls_config(tls::client_config())
+        .pool(|it| it.addresses("https://other.test", [Network::address(0)]));
+    fetch(&builder.build_with_connector(tls::connector(network)), "https://api.test")
+        .await
+        .unwrap();
 }
