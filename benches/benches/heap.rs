@@ -3,9 +3,10 @@
 use benches::memory::{OK, gets};
 use benches::rows::{Row, layers, other_inputs};
 use benches::{Contestant, peers, verdict};
-use testkit::is_pending;
+use futures_util::future::join_all;
+use testkit::{Dialer, Reply, Upstream, get, is_pending, ms, read};
 use tokio::runtime::Runtime;
-use tower::{Layer, Service};
+use tower::{Layer, Service, ServiceExt};
 use tower_outbound::Client;
 use tower_outbound::limit::RouteLimitLayer;
 
@@ -60,10 +61,44 @@ fn queued_memory(runtime: &Runtime) {
     );
 }
 
+/// The server's memory is in both figures, so only their difference means anything.
+fn idle_memory(runtime: &Runtime) {
+    println!("\nMemory of `Client` beyond bare hyper-util's, with idle HTTP/1.1 sockets");
+    for (name, size, hosts) in [
+        ("a socket", 100, 1),
+        ("a socket", 1000, 1),
+        ("a route and its socket", 100, 100),
+        ("a route and its socket", 1000, 1000),
+    ] {
+        let upstream = || Dialer::new(&Upstream::new(|_| Reply::ok().after(ms(20))));
+        macro_rules! held_by {
+            ($client:expr) => {{
+                let client = $client;
+                let call = async |index: usize| {
+                    let response =
+                        client.clone().oneshot(get(format!("http://{}.test", index % hosts))).await;
+                    read(response.expect("a response")).await.expect("a body")
+                };
+                let all = || drop(runtime.block_on(join_all((0..size).map(call))));
+                (allocation_counter::measure(all).bytes_current, client)
+            }};
+        }
+        let builder = Client::builder().limit(|it| it.limit(size).total_idle_sockets(size));
+        let (ours, bare) = (
+            held_by!(builder.build_with_connector(upstream())),
+            held_by!(testkit::hyper_client(upstream())),
+        );
+        println!("  {name:<24}at {size:<6}{:>7} bytes", (ours.0 - bare.0) / size as i64);
+        drop((ours, bare));
+        runtime.block_on(async { tokio::time::sleep(ms(200)).await });
+    }
+}
+
 fn main() {
     peers::install_recorder();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
     allocations(&runtime);
     queued_memory(&runtime);
+    idle_memory(&runtime);
 }

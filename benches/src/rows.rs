@@ -50,33 +50,33 @@ pub fn layers() -> Vec<Row> {
     vec![
         row!(
             "limit",
-            Some(1.0),
+            None,
             gets(),
             RouteLimitLayer::new(100).layer(OK),
             peers::limit(100).layer(OK)
         ),
         row!(
             "deadline",
-            Some(1.0),
+            None,
             gets(),
             DeadlineLayer::new(DEADLINE).layer(OK),
             peers::timeout(DEADLINE).layer(OK)
         ),
         row!(
             "retry",
-            Some(1.0),
+            None,
             gets(),
             IdempotentRetryLayer::new().layer(OK),
             peers::retry().layer(OK)
         ),
         row!(
             "metrics",
-            Some(1.0),
+            None,
             gets(),
             PoolMetrics::new().layer().layer(OK),
             peers::metrics().layer(OK)
         ),
-        row!("whole stack", Some(0.5), gets(), OutboundLayer::new().layer(OK), peer_stack!(OK)),
+        row!("whole stack", Some(1.0), gets(), OutboundLayer::new().layer(OK), peer_stack!(OK)),
     ]
 }
 

@@ -164,9 +164,10 @@ impl Exchange {
 
     #[inline]
     fn count_success(&self, state: &mut State, now: Moment) {
+        let typical = state.replicas.typical;
         state.replicas.typical.add(now - self.sent_at, 0.05);
         if let Some(replica) = state.replicas.get(self.connection.replica) {
-            replica.health.took(now - self.sent_at, now);
+            replica.health.took(now - self.sent_at, typical, now);
             replica.health.succeeded(now);
         }
     }

@@ -6,8 +6,10 @@ use tower_outbound_core::kit::Moment;
 
 /// Differences in latency below this are noise.
 const LATENCY_FLOOR: f64 = 0.001;
-/// A latency that nothing confirms halves at this interval, so that a slow replica is tried again.
+/// A high latency that nothing confirms halves at this interval, so that the replica is tried again.
 const LATENCY_HALF_LIFE: f64 = 5.0;
+/// It does so sooner until this many calls in a row have been slow. One may have had a slow endpoint.
+const CONFIRMATIONS: u8 = 5;
 
 /// For this long after a failure a replica counts as slow, or one that fails fast would draw calls.
 const FAILURE_SHADOW: Duration = Duration::from_secs(1);
@@ -22,7 +24,7 @@ const BAD_SHARE: f64 = 0.3;
 /// The log of the odds at which it is ejected. Among healthy peers, three failures reach it.
 const EJECTION_ODDS: f64 = 9.0;
 /// What stays against a replica that is on trial. Among healthy peers, one more failure ejects it.
-const TRIAL_EVIDENCE: f64 = 7.0;
+const TRIAL_EVIDENCE: f64 = 5.6;
 
 const FIRST_EJECTION: Duration = Duration::from_secs(1);
 const LONGEST_EJECTION: Duration = Duration::from_secs(30);
@@ -79,6 +81,7 @@ pub(crate) struct Health {
     pub(crate) standing: Standing,
     sampled_at: Option<Moment>,
     sent_at: Option<Moment>,
+    slow_in_a_row: u8,
     /// When the newest call that has given a latency was sent.
     sample_sent_at: Option<Moment>,
     silence: Option<Silence>,
@@ -108,11 +111,17 @@ impl Health {
     }
 
     /// A call that a later one has overtaken says more about its endpoint than about the replica.
-    pub(crate) fn took(&mut self, time: Duration, now: Moment) {
+    pub(crate) fn took(&mut self, time: Duration, typical: Average, now: Moment) {
         if self.sample_sent_at > Some(now - time) {
             return;
         }
         self.sample_sent_at = Some(now - time);
+        let is_slow = typical.0.is_some_and(|typical| time.as_secs_f64() > 2.0 * typical);
+        self.slow_in_a_row = if is_slow { (self.slow_in_a_row + 1).min(CONFIRMATIONS) } else { 0 };
+        // A quick answer refutes a slow past at once.
+        self.latency
+            .0
+            .take_if(|own| !is_slow && *own > 4.0 * time.as_secs_f64().max(LATENCY_FLOOR));
         let age = self.sampled_at.replace(now).map_or(0.0, |at| (now - at).as_secs_f64());
         self.latency.add(time, (age / LATENCY_HALF_LIFE).clamp(0.25, 1.0));
     }
@@ -120,7 +129,8 @@ impl Health {
     /// It has answered nothing at all for `time`, which is no outlier.
     pub(crate) fn was_silent(&mut self, time: Duration, now: Moment) {
         (self.latency, self.sample_sent_at) = (Average::default(), None);
-        self.took(time, now);
+        self.took(time, Average::default(), now);
+        self.slow_in_a_row = CONFIRMATIONS;
     }
 
     fn count(&mut self, is_failure: bool) {
@@ -130,9 +140,10 @@ impl Health {
         }
     }
 
-    /// The higher of the two, so that neither a sudden nor a steady rate is missed.
+    /// The higher of the two, so that neither a sudden nor a steady rate is missed. A few calls
+    /// without a failure do not show a low one.
     pub(crate) fn failure_rate(&self) -> f64 {
-        self.failure_rates[0].max(self.failure_rates[1])
+        self.failure_rates[0].max(self.failure_rates[1]).max(1.0 / (self.calls + 2) as f64)
     }
 
     pub(crate) fn succeeded(&mut self, now: Moment) {
@@ -186,7 +197,9 @@ impl Health {
         let typical = typical.0.unwrap_or(LATENCY_FLOOR);
         let mut expected = match self.latency.0.zip(self.sampled_at) {
             Some((own, at)) if own > typical => {
-                typical.max(own * (-(now - at).as_secs_f64() / LATENCY_HALF_LIFE).exp2())
+                let half_life =
+                    LATENCY_HALF_LIFE / f64::from(1 << (CONFIRMATIONS - self.slow_in_a_row));
+                typical.max(own * (-(now - at).as_secs_f64() / half_life).exp2())
             }
             own => own.map_or(typical, |(own, _)| own),
         };

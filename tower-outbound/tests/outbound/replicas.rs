@@ -103,7 +103,7 @@ async fn an_error_of_every_replica_a_slow_endpoint_or_a_tiny_deadline_is_held_ag
             _ => get(API),
         };
         traffic(200, secs(15), || client.send(any())).await;
-        assert!(upstreams.iter().all(|it| it.count() > 750), "{:?}", replicas(&client));
+        assert!(upstreams.iter().all(|it| it.count() > 750), "{seed}: {:?}", replicas(&client));
         assert!(
             replicas(&client).iter().all(|it| it.state == "healthy" && it.failures < it.calls / 6)
         );
