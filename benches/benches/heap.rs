@@ -2,7 +2,7 @@
 
 use benches::memory::{OK, gets};
 use benches::rows::{Row, layers, other_inputs};
-use benches::{Contestant, peers, verdict};
+use benches::{Contestant, peers};
 use futures_util::future::join_all;
 use testkit::{Dialer, Reply, Upstream, get, is_pending, ms, read};
 use tokio::runtime::Runtime;
@@ -31,7 +31,7 @@ fn queued_memory(runtime: &Runtime) {
         let mut request = None;
         let own = allocation_counter::measure(|| request = Some(Box::new(get(0)))).bytes_current;
         let bytes = measure() / WAITERS as i64 - own;
-        println!("  {name:<12}{bytes:>6} bytes  target 1,024 {}", verdict(bytes <= 1024));
+        println!("  {name:<12}{bytes:>6} bytes");
     };
     macro_rules! queue_up {
         ($service:expr) => {

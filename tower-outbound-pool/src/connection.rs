@@ -61,7 +61,7 @@ impl Connection {
 
     #[inline]
     pub(crate) fn takes_calls(&self) -> bool {
-        !self.is_closed.load(Relaxed) && !self.socket.is_retiring()
+        !self.is_closed.load(Relaxed) && self.socket.takes_calls()
     }
 
     #[inline]

@@ -121,7 +121,7 @@ impl Health {
         // A quick answer refutes a slow past at once.
         self.latency
             .0
-            .take_if(|own| !is_slow && *own > 4.0 * time.as_secs_f64().max(LATENCY_FLOOR));
+            .take_if(|own| !is_slow && typical.0.is_some_and(|typical| *own > 2.0 * typical));
         let age = self.sampled_at.replace(now).map_or(0.0, |at| (now - at).as_secs_f64());
         self.latency.add(time, (age / LATENCY_HALF_LIFE).clamp(0.25, 1.0));
     }

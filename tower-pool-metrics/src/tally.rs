@@ -6,7 +6,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use http::Version;
 use tower_outbound_core::kit::{Ending, Health, Moment, Outcome};
-use tower_outbound_core::{CallReport, Delivery, ErrorKind, Phase, StopReason};
+use tower_outbound_core::{CallReport, ErrorKind, Phase, StopReason};
 
 use crate::labels::grpc_code;
 
@@ -34,7 +34,7 @@ pub(crate) struct Counts {
     /// Calls that the upstream failed, and that it told to slow down.
     pub(crate) upstream_failures: u64,
     pub(crate) throttled: u64,
-    /// Attempts that left this process.
+    /// Attempts that were answered, or lost their connection.
     pub(crate) attempts: u64,
     /// Attempts that got a server's error, or lost their connection.
     pub(crate) failed_attempts: u64,
@@ -198,8 +198,11 @@ impl Tally {
         if let Some(stop) = report.stop_reason().filter(|stop| *stop != StopReason::Final) {
             bump(&mut counts.refused_retries, stop.as_str());
         }
-        counts.attempts +=
-            report.history().iter().filter(|it| it.delivery != Delivery::NeverSent).count() as u64;
+        counts.attempts += report
+            .history()
+            .iter()
+            .filter(|it| it.status.is_some() || it.error == Some(ErrorKind::Transport))
+            .count() as u64;
         let health = outcome.health();
         if health != Health::Success || report.history().len() > 1 {
             counts.count_trouble(outcome, health, report);

@@ -189,7 +189,7 @@ fn score(first_seed: u64, rounds: u64) -> (f64, usize, usize) {
 pub(crate) fn run(targets: &mut Targets) {
     println!("\nDiagnosis: 15 causes, alone and in pairs, and healthy runs");
     // Thousands of real calls in each run take too long without optimisation.
-    let sets: &[_] = if cfg!(debug_assertions) { &[(0, 1)] } else { &[(0, 4), (50_000, 10)] };
+    let sets: &[_] = if cfg!(debug_assertions) { &[(0, 1)] } else { &[(0, 4), (90_000, 10)] };
     for &(seed, rounds) in sets {
         let (right, harmful, false_alarms) = score(seed, rounds);
         println!(

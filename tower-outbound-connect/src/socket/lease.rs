@@ -48,7 +48,7 @@ impl Lease {
     #[inline]
     fn take(socket: &Arc<Socket>, call: Option<&Call>, may_refuse: bool) -> Option<Self> {
         let mut state = socket.lock();
-        if may_refuse && (socket.is_retiring() || socket.shut.load(SeqCst)) {
+        if may_refuse && !socket.takes_calls() {
             return None;
         }
         let (others, reused) = (socket.leases.load(Relaxed), state.uses > 0);

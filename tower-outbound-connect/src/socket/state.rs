@@ -278,6 +278,12 @@ impl Socket {
         self.retiring.load(SeqCst)
     }
 
+    /// Whether it is neither closing nor asked to.
+    #[inline]
+    pub fn takes_calls(&self) -> bool {
+        !self.is_retiring() && !self.shut.load(SeqCst)
+    }
+
     /// Takes it out of the pool, and closes it once no call is using it.
     pub fn retire(&self, reason: CloseReason) {
         self.retire_locked(&mut self.lock(), reason);

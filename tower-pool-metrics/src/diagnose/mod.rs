@@ -26,6 +26,7 @@ pub(crate) fn route(view: &View, config: &Config) -> impl Iterator<Item = Findin
     let adds_load = |verdict: Verdict| verdict.filter(|_| !is_in_trouble);
     let holding_slots = [
         (StreamsHoldSlots, own(waits::streams_hold_slots(view))),
+        (UnreadResponses, waits::unread_responses(view)),
         (StreamLimit, adds_load(own(waits::stream_limit(view)))),
         (RateHoldsBack, adds_load(waits::rate_holds_back(view))),
         (LocalWait, waits::local_wait(view)),
@@ -38,7 +39,6 @@ pub(crate) fn route(view: &View, config: &Config) -> impl Iterator<Item = Findin
         (UpstreamFailing, upstream::failing(view)),
         (Throttled, upstream::throttled(view)),
         (BreakerOpen, upstream::breaker_open(view)),
-        (UnreadResponses, waits::unread_responses(view)),
         (StaleConnections, connections::stale_connections(view)),
         (SlowDns, connections::slow_dns(view)),
         (Http2Fallback, own(connections::http2_fallback(view, config))),

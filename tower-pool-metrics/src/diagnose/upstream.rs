@@ -40,8 +40,13 @@ pub(super) fn unreachable(view: &View) -> Verdict {
 pub(super) fn bad_replica(view: &View) -> Verdict {
     let healthy =
         || view.replicas.iter().filter(|it| it.state == "healthy" && it.calls > it.failures);
-    let quickest =
-        healthy().filter_map(|it| it.latency).min().filter(|_| view.recent.counts.calls > 0)?;
+    healthy().next().filter(|_| view.recent.counts.calls > 0)?;
+    let usual_beside = |address| {
+        let mut others: Vec<_> =
+            healthy().filter(|it| it.address != address).filter_map(|it| it.latency).collect();
+        others.sort();
+        others.get(others.len() / 2).copied()
+    };
     // While all of them fail often, one may be ejected by chance.
     let share = |it: &ReplicaFigures| it.failures as f64 / it.calls.max(1) as f64;
     let usual = healthy().map(share).fold(0.0, f64::max);
@@ -56,12 +61,14 @@ pub(super) fn bad_replica(view: &View) -> Verdict {
                 it.failures,
                 it.calls
             )),
-            ("healthy", Some(latency)) if latency >= (8 * quickest).max(NOTICEABLE) => {
+            ("healthy", Some(latency)) => {
+                let others = usual_beside(it.address)
+                    .filter(|others| latency >= (8 * *others).max(NOTICEABLE))?;
                 Some(format!(
-                    "{} takes {}, and the quickest {}",
+                    "{} takes {}, and the others {}",
                     it.address,
                     Brief(latency),
-                    Brief(quickest)
+                    Brief(others)
                 ))
             }
             _ => None,
