@@ -64,22 +64,23 @@ impl Connection {
         !self.is_closed.load(Relaxed) && self.socket.takes_calls()
     }
 
+    /// `None` if the call has ended meanwhile, and was the last on an HTTP/2 connection.
     #[inline]
     pub(crate) fn send(
         &self,
         request: Request<RequestBody>,
         usage: u64,
-    ) -> impl Future<Output = SendResult> + use<> {
-        match &self.sender {
+    ) -> Option<impl Future<Output = SendResult> + use<>> {
+        Some(match &self.sender {
             Sender::Http1(sender) => {
                 let mut sender = sender.lock();
                 self.busy_with.store(usage, SeqCst);
                 Either::Left(sender.try_send_request(request))
             }
-            Sender::Http2(sender) => Either::Right(
-                sender.lock().as_mut().expect("kept while a call has it").try_send_request(request),
-            ),
-        }
+            Sender::Http2(sender) => {
+                Either::Right(sender.lock().as_mut()?.try_send_request(request))
+            }
+        })
     }
 
     /// HTTP/2: once no call can come, lets hyper close it when its last stream or tunnel has ended.

@@ -48,7 +48,11 @@ pub(crate) async fn send(
             request::for_http1(&mut request, host, connection.connected.is_proxied())
         };
         capture::fill(request.extensions(), connection);
-        let sending = connection.send(request, exchange.usage);
+        let Some(sending) = connection.send(request, exchange.usage) else {
+            return Err(attempt
+                .failure()
+                .unwrap_or_else(|| attempt.error(Symptom::Canceled.meaning())));
+        };
         let mut error = match sending.await {
             Ok(response) => {
                 let (mut head, body) = response.into_parts();
