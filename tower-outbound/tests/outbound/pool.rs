@@ -51,7 +51,8 @@ async fn large_unread_responses_do_not_stall_their_connection() {
     let client = over(speaking(true), &upstream);
     let _unread = try_join_all((0..3).map(|_| client.send(get(API)))).await.unwrap();
     settle().await;
-    assert_eq!((fetch(&client, API).await.unwrap(), upstream.sockets().total()), ("ok".into(), 1));
+    assert_eq!(tokio::time::timeout(ms(1), fetch(&client, API)).await.unwrap().unwrap(), "ok");
+    assert_eq!(upstream.sockets().total(), 1);
 }
 
 #[tokio::test(start_paused = true)]
