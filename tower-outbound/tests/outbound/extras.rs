@@ -161,3 +161,31 @@ async fn a_proxy_gets_its_credentials_and_never_the_content_of_https() {
         [secure, direct].iter().all(|it| it.received()[0].header("proxy-authorization").is_none())
     );
 }
+
+#[tokio::test]
+async fn a_socks_proxy_is_given_the_name_and_carries_the_call() {
+    let upstream = Upstream::new(|_| Reply::ok());
+    let target = upstream.clone();
+    let proxy = Upstream::raw(move |_, mut io| {
+        let target = Dialer::new(&target);
+        async move {
+            let mut request = [0; 15];
+            io.read_exact(&mut request[..3]).await.unwrap();
+            io.write_all(&[5, 0]).await.unwrap();
+            io.read_exact(&mut request).await.unwrap();
+            assert_eq!(&request[5..], b"api.test\0\x50");
+            io.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).await.unwrap();
+            let far = tower::ServiceExt::oneshot(target, Default::default()).await.unwrap();
+            _ = tokio::io::copy_bidirectional(&mut io, &mut hyper_util::rt::TokioIo::new(far))
+                .await;
+        }
+    });
+    let proxy = proxy.listen().await;
+    let proxies =
+        Matcher::builder().all(format!("socks5h://{}", proxy.address())).build_strict().unwrap();
+    let builder = Client::builder()
+        .proxy(proxies)
+        .pool(|it| it.resolver(testkit::Network::default().resolver()));
+    assert_eq!(builder.build().get_url(API).send().await.unwrap().text().await.unwrap(), "ok");
+    assert_eq!(upstream.received()[0].uri, "/");
+}

@@ -168,3 +168,34 @@ fn a_setting_that_reqwest_cannot_apply_is_refused_by_name() {
         assert!(error.to_string().contains(name), "{error}");
     }
 }
+
+/// Fails each lookup, or never answers.
+struct BadResolver {
+    hangs: bool,
+}
+
+impl reqwest::dns::Resolve for BadResolver {
+    fn resolve(&self, _: reqwest::dns::Name) -> reqwest::dns::Resolving {
+        if self.hangs {
+            Box::pin(std::future::pending())
+        } else {
+            Box::pin(async { Err("no answer".into()) })
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lookup_that_fails_or_outlasts_the_dial_timeout_is_transient_and_never_sent() {
+    for (hangs, kind) in [(false, ErrorKind::Connect), (true, ErrorKind::ConnectTimeout)] {
+        let reqwest = reqwest::Client::builder().no_proxy().dns_resolver(BadResolver { hangs });
+        let client = Client::builder()
+            .deadline(|it| it.dial_timeout(ms(200)))
+            .build_reqwest(reqwest)
+            .unwrap();
+        let error = client.post("http://api.test").body("order").send().await.unwrap_err();
+        assert_eq!(
+            (error.kind(), error.delivery(), error.attempts()),
+            (kind, Delivery::NeverSent, 3)
+        );
+    }
+}
